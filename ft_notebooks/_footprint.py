@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'count', 'footprint']
 
-# %% ../nbs/api/37_footprint.ipynb #8a52194d
+# %% ../nbs/api/37_footprint.ipynb #41bfaa3e
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ._activations import Cost, Pass, is_linear, layer_cost, layers_of, trains
-from ._loss import _ALTERS_LOGITS, _chunk_size
+from ._loss import _chunk_size, alters_logits
 
 # %% ../nbs/api/37_footprint.ipynb #eb283d8b
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ def _optimizer(job: Job) -> float:
     # Trainer keeps the state of embeddings in 32 bits, whatever the optimizer.
     return number * sum(weight.numel() * (4 if weight in embeddings else size) for weight in trained)
 
-# %% ../nbs/api/37_footprint.ipynb #127635b4
+# %% ../nbs/api/37_footprint.ipynb #92cd933e
 def _passes(job: Job) -> tuple[Pass, Pass]:
     """The pass of the encoder, or only stack, and of an encoder-decoder's decoder."""
     embeddings = job.model.get_input_embeddings()
@@ -135,10 +135,7 @@ def _logits(job: Job) -> float:
     config, at = job.model.config, _passes(job)[1]
     config = getattr(config, "decoder", None) or config.get_text_config()
     head, tokens = job.model.get_output_embeddings(), at.rows * at.length
-    altered = any(
-        value not in (None, 1) for name, value in vars(config).items() if _ALTERS_LOGITS.match(name)
-    )
-    if job.lean and not altered:
+    if job.lean and not alters_logits(config):
         tokens, each = min(tokens, _chunk_size(torch.device(job.device))), 8
     else:  # the log-probabilities, their gradient and the logits' gradient, all in fp32
         each = 12 + job.size * (

@@ -191,17 +191,14 @@ class GpuReport:
         problems = [f"\n{check.recipe}: {check.problem}" for check in self.checks if check.problem]
         return "\n".join([*lines, *problems, "", self.status])
 
-# %% ../nbs/api/85_gpu_checks.ipynb #bf196874
+# %% ../nbs/api/85_gpu_checks.ipynb #afa6ba2f
 def check_gpu(recipes: Sequence[str] | None = None, *, profile: str = "quick") -> GpuReport:
     """Check `recipes`, or all of them, on this machine's GPU in its own precision."""
     from ft_notebooks._recipe import RECIPES, find_recipe
 
     names = list(dict.fromkeys(recipes or RECIPES))
     for name in names:
-        if profile not in (profiles := find_recipe(name).profiles):
-            raise InputError(
-                f"The {name} recipe has no profile {profile!r}. Choose from: {', '.join(profiles)}."
-            )
+        find_recipe(name).profile(profile)  # refuse a wrong name before any check has run
     runtime, checks = detect_runtime(), []
     for name in names if runtime.device != "cpu" else ():
         log.info(f"Checking {name} on {runtime.hardware}.")

@@ -6,7 +6,7 @@
 __all__ = ['base_config', 'backend', 'load_with_rope', 'loaded_with', 'empty', 'attach_adapters', 'save_adapters',
            'load_adapters']
 
-# %% ../nbs/api/77_long_models.ipynb #64405602
+# %% ../nbs/api/77_long_models.ipynb #99e87467
 import json
 import os
 from collections.abc import Mapping
@@ -16,12 +16,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import get_token
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from transformers import set_seed
 
 from ._hub import explained, load_config
 from ._long_settings import LongContextSettings
 from ._messages import log
+from ._recipe import load_adapter
 from .backends import _choose_backend
 from .errors import InputError
 from .models import load_model
@@ -170,7 +171,7 @@ def attach_adapters(model: Any, settings: LongContextSettings) -> Any:
     _keep_copies_in_fp32(model, dtype)
     return model
 
-# %% ../nbs/api/77_long_models.ipynb #380f9cbd
+# %% ../nbs/api/77_long_models.ipynb #99c99b59
 def save_adapters(model: Any, folder: Path) -> None:
     """Write the adapter and `rope.json`."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -190,8 +191,6 @@ def load_adapters(folder: Path, settings: LongContextSettings) -> Any:
             f"{folder / 'rope.json'} is missing or damaged, and without it the adapter would give wrong answers. "
             "Restore it, or delete the model folder and train again: the run continues from its last checkpoint."
         ) from error
-    if not (folder / "adapter_model.safetensors").exists():  # PEFT would go and look for it on the Hub
-        raise InputError(f"{folder} lacks adapter_model.safetensors. Copy it from the last checkpoint.")
-    base = load_with_rope(settings.replace(backend="transformers"), parameters, window)
-    with explained(str(folder)):
-        return PeftModel.from_pretrained(base, str(folder), torch_device=base.device.type)
+    return load_adapter(
+        folder, lambda: load_with_rope(settings.replace(backend="transformers"), parameters, window)
+    )

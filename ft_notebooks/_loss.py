@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy, pad
 from ._row_attention import Layout
 from .templates import IGNORED
 
-# %% ../nbs/api/31_loss.ipynb #a947ee09
+# %% ../nbs/api/31_loss.ipynb #5c58133c
 def _chunk_size(device: torch.device) -> int:
     return 1024 if device.type == "cuda" else 256
 
@@ -50,11 +50,17 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *(each * outer.to(each.device) for each in ctx.saved_tensors)
+        # In place, since the head's gradient is as large as the head.
+        return None, None, None, *(each.mul_(outer.to(each.device)) for each in ctx.saved_tensors)
 
-# %% ../nbs/api/31_loss.ipynb #d0934b73
+# %% ../nbs/api/31_loss.ipynb #7dcbc80d
 _ALTERS_LOGITS = re.compile(r"final_logit|logits?_(scal|soft)|(lm_head|output)_multiplier")
 _caught_altering: WeakSet[torch.nn.Module] = WeakSet()
+
+
+def alters_logits(config: Any) -> bool:
+    """Whether a text config says that the logits are scaled or capped after the head."""
+    return any(value not in (None, 1) for name, value in vars(config).items() if _ALTERS_LOGITS.match(name))
 
 
 def _chunked(model: Any, head: Any, inputs: dict[str, Any], places: Tensor, targets: Tensor) -> Tensor | None:
@@ -75,25 +81,23 @@ def _chunked(model: Any, head: Any, inputs: dict[str, Any], places: Tensor, targ
     return losses[0] if len(losses) == 1 and torch.equal(logits[..., :3].float().cpu(), marker) else None
 
 
-def _whole(model: Any, head: Any, inputs: dict[str, Any], places: Tensor, targets: Tensor) -> Tensor:
+def logits_at(model: Any, inputs: Mapping[str, Any], places: Tensor) -> Tensor:
+    """The model's own logits, for the tokens at `places` alone."""
     called = []
 
     def select(_: Any, arguments: tuple[Tensor]) -> Tensor:
         called.append(True)
         return arguments[0].flatten(0, 1)[None, places.to(arguments[0].device)]
 
-    with head.register_forward_pre_hook(select):
-        logits = model(**inputs, use_cache=False).logits.flatten(0, 1)
-    if not called:  # the model used the head's weights without calling it
-        logits = logits[places.to(logits.device)]
-    return cross_entropy(logits.float(), targets.to(logits.device), reduction="sum")
+    with model.get_output_embeddings().register_forward_pre_hook(select):
+        logits: Tensor = model(**inputs, use_cache=False).logits.flatten(0, 1)
+    return logits if called else logits[places.to(logits.device)]  # some use the head's weights, not the head
 
-# %% ../nbs/api/31_loss.ipynb #2f785eeb
+# %% ../nbs/api/31_loss.ipynb #4f8e7df0
 def summed_loss(model: Any, batch: Mapping[str, Tensor]) -> Tensor:
     """The cross-entropy of each trained token, added up, for a padded batch or a row from `shared_rows`."""
     inputs: dict[str, Any] = dict(batch)
-    inner = model if hasattr(model, "get_output_embeddings") else model.module  # DDP wraps it
-    if inner.config.is_encoder_decoder:
+    if model.config.is_encoder_decoder:
         logits, targets = model(**inputs, use_cache=False).logits, inputs["labels"]
         return cross_entropy(
             logits.flatten(0, 1).float(), targets.flatten().to(logits.device), reduction="sum"
@@ -107,10 +111,10 @@ def summed_loss(model: Any, batch: Mapping[str, Tensor]) -> Tensor:
         places = (targets != IGNORED).nonzero()[:, 0]
         targets = targets[places]
 
-    head, config = inner.get_output_embeddings(), vars(inner.config.get_text_config())
-    declared = any(value not in (None, 1) for name, value in config.items() if _ALTERS_LOGITS.match(name))
-    if len(targets) and not declared and head not in _caught_altering:
+    head = model.get_output_embeddings()
+    if len(targets) and not alters_logits(model.config.get_text_config()) and head not in _caught_altering:
         if (loss := _chunked(model, head, inputs, places, targets)) is not None:
             return loss
         _caught_altering.add(head)
-    return _whole(model, head, inputs, places, targets)
+    logits = logits_at(model, inputs, places)
+    return cross_entropy(logits.float(), targets.to(logits.device), reduction="sum")

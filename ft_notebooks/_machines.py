@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['FULL_CARDS_GB', 'T4_GB', 'Machine', 'this_machine', 'machine_for']
 
-# %% ../nbs/api/37_machines.ipynb #8697fbe1
-import os
+# %% ../nbs/api/37_machines.ipynb #88b1d318
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from ._processes import process_count
 from .errors import InputError
 from .runtime import Runtime, detect_runtime
 
@@ -25,7 +25,7 @@ class Machine:
     runtime: Runtime
     memory_gb: float
 
-# %% ../nbs/api/37_machines.ipynb #d97288db
+# %% ../nbs/api/37_machines.ipynb #200ed697
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -35,7 +35,7 @@ def _memory(device: str) -> int:
             torch.cuda.get_device_properties(card).total_memory for card in range(torch.cuda.device_count())
         ]
         # One process spreads the layers over every card. Each of several has a card, and a model, of its own.
-        return int(min(cards) if int(os.environ.get("WORLD_SIZE", "1")) > 1 else sum(cards))
+        return int(min(cards) if process_count() > 1 else sum(cards))
     if device == "mps":
         return torch.mps.recommended_max_memory()
     limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]

@@ -70,7 +70,7 @@ def _train_and_save(recipe: Recipe, settings: Any, data: PreparedData, folder: P
 
     on_main(finish)
 
-# %% ../nbs/api/42_pipeline.ipynb #6d27bc53
+# %% ../nbs/api/42_pipeline.ipynb #7f4c0750
 _BEFORE_TRAINING = {"run.json", "metrics.jsonl", "predictions-before.jsonl"}
 
 
@@ -90,12 +90,10 @@ def run_recipe(
     changes: dict[str, Any],
 ) -> Run:
     """Check, measure, train, measure again and save."""
-    if profile not in recipe.profiles:
-        raise InputError(f"There is no profile {profile!r}. Choose from: {', '.join(recipe.profiles)}.")
     sources = {
         name: source for name, source in [("data", data), ("eval_data", eval_data)] if source is not None
     }
-    settings = recipe.profiles[profile].replace(**sources, **changes)
+    settings = recipe.profile(profile).replace(**sources, **changes)
     if settings.data is None:
         raise InputError(
             f"The {profile} profile of {recipe.name} trains on your own data. Give data= (--data)."

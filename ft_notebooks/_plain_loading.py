@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['POSITIONS', 'positions', 'Loading', 'plan_loading']
 
-# %% ../nbs/api/47_plain_loading.ipynb #8da1b92a
+# %% ../nbs/api/47_plain_loading.ipynb #dec5adad
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from peft import PeftModel
 
 from ._hub import explained, load_config
 from ._messages import log
-from ._predictions import renderer_for
+from ._stopping import stop_options
 from .models import _without_tying_advice
 from .router_files import load_routers
 from .runs import Run
@@ -121,19 +121,7 @@ def _call(start: str, arguments: list[str]) -> str:
         line if len(line) <= 100 else "\n".join([f"{start}(", *(f"    {each}," for each in arguments), ")"])
     )
 
-# %% ../nbs/api/47_plain_loading.ipynb #3fcdac07
-def _stop_options(model: Any, tokenizer: Any) -> dict[str, Any]:
-    """Where training taught the model to stop. The base model's own settings need not say so."""
-    stops, vocabulary = renderer_for(tokenizer, model.config).stop_tokens, tokenizer.get_added_vocab()
-    own = model.generation_config.eos_token_id
-    own = [own] if isinstance(own, int) else list(own or [])
-    options: dict[str, Any] = {
-        "eos_token_id": list(dict.fromkeys([vocabulary[stop] for stop in stops if stop in vocabulary] + own)),
-        "stop_strings": [stop for stop in stops if stop not in vocabulary],
-    }
-    return {name: value for name, value in options.items() if value}
-
-
+# %% ../nbs/api/47_plain_loading.ipynb #e92d7ba2
 def _changed_positions(model: Any, run: Run) -> dict[str, Any]:
     settings = run.settings
     native = positions(
@@ -159,7 +147,7 @@ def plan_loading(model: Any, run: Run, library: str) -> Loading:
         "trust_remote_code": settings.trust_remote_code,
     }
     options = {name: value for name, value in options.items() if value}
-    stop = _stop_options(model, run.tokenizer)
+    stop = {name: value for name, value in stop_options(model, run.tokenizer).items() if value}
     return Loading(
         library=library,
         loader="AutoModelForSeq2SeqLM" if model.config.is_encoder_decoder else "AutoModelForCausalLM",

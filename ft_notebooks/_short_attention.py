@@ -5,70 +5,77 @@
 # %% auto #0
 __all__ = ['LONGEST', 'short_attention']
 
-# %% ../nbs/api/30_short_attention.ipynb #3b5b49b0
+# %% ../nbs/api/30_short_attention.ipynb #3b50c11e
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# %% ../nbs/api/30_short_attention.ipynb #46d620f3
+# %% ../nbs/api/30_short_attention.ipynb #384af69c
 LONGEST = 512
 _BLOCK = 64
 
 
-def _blocks(examples: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
-    """Each block of the row's queries, and the places of the keys that it may see."""
+def _blocks(examples: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[tuple[int, int]]]]:
+    """Each example's places, and blocks of those that it adds to the row: their size, and how many keys they see."""
     done = 0
     for places in examples:
-        end = int(places[-1]) + 1
-        for start in range(done, end, _BLOCK):
-            stop = min(start + _BLOCK, end)
-            yield slice(start, stop), places[: len(places) - (end - stop)]
-        done = max(done, end)
+        if (own := int(places[-1]) + 1 - done) > 0:
+            size = math.ceil(own / math.ceil(own / _BLOCK))  # even blocks, since a tiny one is slow
+            starts = range(len(places) - own, len(places), size)
+            ends = [min(start + size, len(places)) for start in starts]
+            yield places, [(end - start, end) for start, end in zip(starts, ends, strict=True)]
+            done += own
 
-# %% ../nbs/api/30_short_attention.ipynb #11ab7ac4
+# %% ../nbs/api/30_short_attention.ipynb #5d45c955
 class _Attention(torch.autograd.Function):
-    """Query heads that share a key head are laid side by side: [key heads, tokens, group, head size]."""
+    """Query heads that share a key head take turns as if they were tokens: [key heads, tokens × group, head size]."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, examples: Sequence[Tensor]) -> Tensor:
-        future = query.new_full((_BLOCK, _BLOCK), -torch.inf).triu(1)[:, None]
-        output, kept = torch.empty_like(query), []
-        for block, seen in _blocks(examples):
-            queries, size = query[:, block], block.stop - block.start
-            scores = queries.flatten(1, 2) @ key.index_select(1, seen).mT
-            torch.unflatten(scores, 1, (size, -1))[..., -size:].add_(future[:size, :, :size])
-            kept.append(scores.softmax(dim=-1))
-            output[:, block] = (kept[-1] @ value.index_select(1, seen)).view_as(queries)
+        ctx.examples, group = list(_blocks(examples)), query.shape[1] // key.shape[1]
+        ctx.sizes = [size * group for _, blocks in ctx.examples for size, _ in blocks]
+        future = query.new_full((_BLOCK, _BLOCK), -torch.inf).triu(1).repeat_interleave(group, dim=0)
+        queries, outputs, kept = iter(torch.split(query, ctx.sizes, dim=1)), [], []
+        for places, blocks in ctx.examples:
+            keys, values = key.index_select(1, places), value.index_select(1, places)
+            for size, seen in blocks:
+                scores = next(queries).bmm(keys[:, :seen].mT)
+                scores[..., -size:].add_(future[: size * group, :size])
+                kept.append(scores.softmax(dim=-1))
+                outputs.append(kept[-1].bmm(values[:, :seen]))
         ctx.save_for_backward(query, key, value, *kept)
-        ctx.examples = examples
-        return output
+        return torch.cat(outputs, dim=1)
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *kept = ctx.saved_tensors
-        outer = outer.contiguous()
-        for_query, for_key, for_value = (
-            torch.empty_like(query),
-            torch.zeros_like(key),
-            torch.zeros_like(value),
-        )
-        for (block, seen), weights in zip(_blocks(ctx.examples), kept, strict=True):
-            queries, inner = query[:, block], outer[:, block].flatten(1, 2)
-            for_value.index_add_(1, seen, weights.mT @ inner)
-            slopes = (inner @ value.index_select(1, seen).mT).mul_(weights)
-            slopes.addcmul_(weights, slopes.sum(dim=-1, keepdim=True), value=-1)  # back through the softmax
-            for_query[:, block] = (slopes @ key.index_select(1, seen)).view_as(queries)
-            for_key.index_add_(1, seen, slopes.mT @ queries.flatten(1, 2))
-        return for_query, for_key, for_value, None
+        queries, outers = (torch.split(each.contiguous(), ctx.sizes, dim=1) for each in (query, outer))
+        parts = zip(queries, outers, kept, strict=True)
+        for_queries, for_key, for_value = [], torch.zeros_like(key), torch.zeros_like(value)
+        for places, blocks in ctx.examples:
+            keys, values = key.index_select(1, places), value.index_select(1, places)
+            for_keys, for_values = torch.zeros_like(keys), torch.zeros_like(values)
+            for _, seen in blocks:
+                asked, inner, weights = next(parts)
+                for_values[:, :seen].add_(weights.mT.bmm(inner))
+                slopes = torch.ops.aten._softmax_backward_data(
+                    inner.bmm(values[:, :seen].mT), weights, -1, weights.dtype
+                )
+                for_queries.append(slopes.bmm(keys[:, :seen]))
+                for_keys[:, :seen].add_(slopes.mT.bmm(asked))
+            for_key.index_add_(1, places, for_keys)
+            for_value.index_add_(1, places, for_values)
+        return torch.cat(for_queries, dim=1), for_key, for_value, None
 
-# %% ../nbs/api/30_short_attention.ipynb #027c6377
+# %% ../nbs/api/30_short_attention.ipynb #2aefb798
 def short_attention(
     query: Tensor, key: Tensor, value: Tensor, examples: Sequence[Tensor], scale: float
 ) -> Tensor:
     """Attention over a row shaped [tokens, heads, head size]. `examples` holds each example's places in it."""
     grouped = torch.unflatten(query * scale, 1, (key.shape[1], -1))
-    inputs = (each.transpose(0, 1).contiguous() for each in (grouped, key, value))
-    output: Tensor = _Attention.apply(*inputs, examples)  # type: ignore[no-untyped-call]
-    return output.transpose(0, 1).flatten(1, 2)
+    queries, keys, values = (each.transpose(0, 1).contiguous() for each in (grouped, key, value))
+    output: Tensor = _Attention.apply(queries.flatten(1, 2), keys, values, examples)  # type: ignore[no-untyped-call]
+    return output.view_as(queries).transpose(0, 1).flatten(1, 2)

@@ -5,47 +5,55 @@
 # %% auto #0
 __all__ = ['held_out_loss', 'Sample', 'Evaluation', 'measure_answers', 'Comparison']
 
-# %% ../nbs/api/35_evaluation.ipynb #7eaa2682
+# %% ../nbs/api/35_evaluation.ipynb #186a4ff0
 import html
 import textwrap
 from collections.abc import Iterable, Mapping, Sized
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import islice, zip_longest
 from typing import Any, TypedDict
 
 from ._loss import summed_loss
 from ._messages import log
 from ._progress import progress_bar
+from ._row_trial import longest_measured_in_rows, measuring_in_rows
+from ._shared_rows import shared_rows
+from ._stopping import renderer_for
 from .batching import Collator, micro_batches
 from .errors import InputError
 from .generation import _evaluating, _generate_from_ids
 from .preparation import PreparedData
 from .settings import Settings
-from .templates import IGNORED, ChatRenderer, PairRenderer
+from .templates import IGNORED
 from .viewer import _printable
 
-# %% ../nbs/api/35_evaluation.ipynb #78b441e1
+# %% ../nbs/api/35_evaluation.ipynb #2465f006
 def held_out_loss(
     model: Any, examples: Iterable[Mapping[str, Any]], *, micro_batch_tokens: int = 512
 ) -> float:
     """Mean cross-entropy per trained token of `examples`. Memory use does not grow with their number."""
     pairs, remaining = model.config.is_encoder_decoder, iter(examples)
-    total, tokens = 0.0, 0
+    total, tokens, limit = 0.0, 0, cache(lambda: longest_measured_in_rows(model))
     size = len(examples) if isinstance(examples, Sized) else 0
     with _evaluating(model), progress_bar("Measuring", size, delay=10) as bar:
         while chunk := list(islice(remaining, 64)):
-            # Padding is masked, so any id will do.
-            for piece in micro_batches(Collator(0)(chunk), micro_batch_tokens, encoder_decoder=pairs):
-                total += summed_loss(
-                    model, {name: values.to(model.device) for name, values in piece.items()}
-                ).item()
-                tokens += int((piece["labels"][:, 0 if pairs else 1 :] != IGNORED).sum())
-                bar.update(len(piece["labels"]))
+            batch = Collator(0)(chunk)  # padding is masked, so any id will do
+            in_rows = len(chunk) > 1 and batch["input_ids"].shape[1] <= limit()
+            split = shared_rows if in_rows else partial(micro_batches, encoder_decoder=pairs)
+            with measuring_in_rows(model) if in_rows else nullcontext():
+                for piece in split(batch, micro_batch_tokens):
+                    total += summed_loss(
+                        model, {name: values.to(model.device) for name, values in piece.items()}
+                    ).item()
+                    bar.update(len(piece["lengths" if in_rows else "labels"]))
+            tokens += int((batch["labels"][:, 0 if pairs else 1 :] != IGNORED).sum())
     if not tokens:
         raise InputError("The examples have no trained token to measure a loss on.")
     return total / tokens
 
-# %% ../nbs/api/35_evaluation.ipynb #7fd008ec
+# %% ../nbs/api/35_evaluation.ipynb #5b09fd45
 class Sample(TypedDict):
     """A held-out prompt, its reference answer, and what the model wrote."""
 
@@ -65,14 +73,14 @@ class Evaluation:
 
 
 def _samples(model: Any, data: PreparedData, rows: Iterable[Any], max_new_tokens: int) -> list[Sample]:
-    renderer = PairRenderer(data.tokenizer) if data.encoder_decoder else ChatRenderer(data.tokenizer)
+    renderer = renderer_for(data.tokenizer, model.config)
     prompts, texts = [], []
     for row in rows:
         if messages := row["messages"]:
             first = next(index for index in range(1, len(messages)) if messages[index]["role"] == "assistant")
             prompts.append(renderer.prompt_ids(messages[:first], tools=row["tools"]))
             texts.append((row["source"] or messages[first - 1]["content"], messages[first]["content"]))
-    answers = _generate_from_ids(model, data.tokenizer, prompts, renderer.stop_tokens, max_new_tokens, 48)
+    answers = _generate_from_ids(model, data.tokenizer, prompts, max_new_tokens, 48)
     return [
         Sample(prompt=prompt, reference=reference, output=answer.text, stopped=answer.stopped)
         for (prompt, reference), answer in zip(texts, answers, strict=True)

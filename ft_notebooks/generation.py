@@ -5,51 +5,47 @@
 # %% auto #0
 __all__ = ['Generation', 'generate']
 
-# %% ../nbs/api/34_generation.ipynb #4b7d3909
+# %% ../nbs/api/34_generation.ipynb #f3453137
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ._hub import context_window
 from ._progress import progress_bar
+from ._row_decoding import decode_in_rows
+from ._row_trial import longest_measured_in_rows, measuring_in_rows
+from ._stopping import renderer_for, stop_options
 from .batching import _length_groups
 from .errors import InputError
-from .templates import ChatRenderer, PairRenderer
 from .viewer import _decode
 
-# %% ../nbs/api/34_generation.ipynb #2e8dd12d
+# %% ../nbs/api/34_generation.ipynb #32f8af29
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 _MOST_PROMPT_TOKENS_IN_A_BATCH = 8192
+_locks: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()
 
 
 @contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     """No dropout and no gradients, and the model's mode put back afterwards."""
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(was_training)
+    with _locks.setdefault(
+        model, threading.RLock()
+    ):  # rows change the model's attention, so threads take turns
+        was_training = model.training
+        model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            model.train(was_training)
 
-
-def _stop_options(model: Any, tokenizer: Any, stops: list[str]) -> dict[str, Any]:
-    own = model.generation_config.eos_token_id
-    vocabulary = tokenizer.get_added_vocab()
-    ids = [vocabulary[stop] for stop in stops if stop in vocabulary] + (
-        own if isinstance(own, list) else [own]
-    )
-    options: dict[str, Any] = {"eos_token_id": [each for each in dict.fromkeys(ids) if each is not None]}
-    if spelled_out := [stop for stop in stops if stop not in vocabulary]:
-        options |= {"stop_strings": spelled_out, "tokenizer": tokenizer}
-    return options
-
-# %% ../nbs/api/34_generation.ipynb #48f5a220
+# %% ../nbs/api/34_generation.ipynb #283f1ea2
 @dataclass(frozen=True)
 class Generation:
     """An answer, and whether the model ended it (`stopped`) or it ran into the token limit."""
@@ -58,48 +54,102 @@ class Generation:
     stopped: bool
 
 
-def _finish(ids: list[int], tokenizer: Any, stop_options: dict[str, Any]) -> Generation:
-    end = next((index for index, token in enumerate(ids) if token in stop_options["eos_token_id"]), None)
+def _finish(ids: list[int], tokenizer: Any, stops: dict[str, list[Any]]) -> Generation:
+    end = next((index for index, token in enumerate(ids) if token in stops["eos_token_id"]), None)
     text, stopped = _decode(tokenizer, ids[:end]), end is not None
-    for stop in stop_options.get("stop_strings", []):
+    for stop in stops["stop_strings"]:
         text, found, _ = text.partition(stop)
         stopped = stopped or bool(found)
     return Generation(text.strip(), stopped)
 
+# %% ../nbs/api/34_generation.ipynb #8e459d46
+_NO_BEARING_ON_GREEDY = {
+    *_GREEDY,
+    *(
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "max_length",
+        "max_new_tokens",
+        "use_cache",
+        "cache_implementation",
+    ),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "output_attentions", "output_hidden_states"),
+    *("_from_model_config", "transformers_version"),
+}
 
+
+def _longest_written_in_rows(model: Any) -> float:
+    plain = (
+        "generate" not in vars(model) and set(model.generation_config.to_diff_dict()) <= _NO_BEARING_ON_GREEDY
+    )
+    return longest_measured_in_rows(model) if plain else 0
+
+
+def _write_in_rows(
+    model: Any, tokenizer: Any, prompts: list[list[int]], stops: dict[str, list[Any]], max_new_tokens: int
+) -> list[list[int]]:
+    window = context_window(model.config)
+
+    def has_ended(prompt: list[int], answer: list[int]) -> bool:
+        if (
+            answer[-1] in stops["eos_token_id"]
+            or len(answer) >= max_new_tokens
+            or len(prompt) + len(answer) == window
+        ):
+            return True
+        return bool(stops["stop_strings"]) and _finish(answer, tokenizer, stops).stopped
+
+    with measuring_in_rows(model):
+        return decode_in_rows(model, prompts, has_ended)
+
+
+def _write_padded(
+    model: Any, tokenizer: Any, prompts: list[list[int]], stops: dict[str, list[Any]], max_new_tokens: int
+) -> list[list[int]]:
+    pairs, longest = model.config.is_encoder_decoder, max(map(len, prompts))
+    if (window := context_window(model.config)) and longest + max_new_tokens > window:
+        if len(prompts) > 1:  # or the longest prompt would cut the others' answers short
+            return [_write_padded(model, tokenizer, [ids], stops, max_new_tokens)[0] for ids in prompts]
+        max_new_tokens = window - longest
+    strings = {"stop_strings": stops["stop_strings"], "tokenizer": tokenizer} if stops["stop_strings"] else {}
+    # A decoder continues from its last position, so there the padding has to come first.
+    side, pad = "right" if pairs else "left", tokenizer.pad_token_id
+    ids = [torch.tensor(prompt, device=model.device) for prompt in prompts]
+    outputs = model.generate(
+        input_ids=pad_sequence(ids, True, pad, side),
+        attention_mask=pad_sequence([torch.ones_like(each) for each in ids], True, 0, side),
+        max_new_tokens=max_new_tokens,
+        eos_token_id=stops["eos_token_id"],
+        pad_token_id=pad,
+        use_cache=True,
+        **_GREEDY,
+        **strings,
+    )
+    answers: list[list[int]] = outputs[:, 1 if pairs else longest :].tolist()
+    return answers
+
+# %% ../nbs/api/34_generation.ipynb #663de390
 def _generate_from_ids(
-    model: Any,
-    tokenizer: Any,
-    prompts: list[list[int]],
-    stops: list[str],
-    max_new_tokens: int,
-    batch_size: int,
+    model: Any, tokenizer: Any, prompts: list[list[int]], max_new_tokens: int, batch_size: int
 ) -> list[Generation]:
-    pairs, window = model.config.is_encoder_decoder, context_window(model.config)
-    lengths, stop_options = [len(ids) for ids in prompts], _stop_options(model, tokenizer, stops)
+    lengths, window = [len(ids) for ids in prompts], context_window(model.config)
     if window and max(lengths, default=0) >= window:
         raise InputError(
             f"A prompt is {max(lengths):,} tokens, and this model reads {window:,} at most. Shorten it."
         )
-    # A decoder continues from its last position, so there the padding has to come first.
-    side, pad = "right" if pairs else "left", tokenizer.pad_token_id
-    answers: dict[int, Generation] = {}
+    batches = list(_length_groups(lengths, _MOST_PROMPT_TOKENS_IN_A_BATCH, batch_size))
+    stops, answers = stop_options(model, tokenizer), {}
     with _evaluating(model), progress_bar("Generating", len(prompts), delay=5) as bar:
-        for rows in _length_groups(lengths, _MOST_PROMPT_TOKENS_IN_A_BATCH, batch_size):
-            ids = [torch.tensor(prompts[row], device=model.device) for row in rows]
-            outputs = model.generate(
-                input_ids=pad_sequence(ids, True, pad, side),
-                attention_mask=pad_sequence([torch.ones_like(each) for each in ids], True, 0, side),
-                max_new_tokens=min(max_new_tokens, window - len(ids[0])) if window else max_new_tokens,
-                pad_token_id=pad,
-                use_cache=True,
-                **_GREEDY,
-                **stop_options,
-            )
-            for row, new in zip(rows, outputs[:, 1 if pairs else len(ids[0]) :].tolist(), strict=True):
-                answers[row] = _finish(new, tokenizer, stop_options)
-            bar.update(len(rows))
-    return [answers[row] for row in range(len(prompts))]
+        limit = _longest_written_in_rows(model) if len(batches) < len(prompts) else 0
+        for batch in batches:
+            write = _write_in_rows if lengths[batch[0]] + max_new_tokens <= limit else _write_padded
+            written = write(model, tokenizer, [prompts[index] for index in batch], stops, max_new_tokens)
+            for index, ids in zip(batch, written, strict=True):
+                answers[index] = _finish(ids, tokenizer, stops)
+            bar.update(len(batch))
+    return [answers[index] for index in range(len(prompts))]
 
 
 def generate(
@@ -115,6 +165,6 @@ def generate(
         raise InputError("prompts is a list. For a single prompt, pass [prompt].")
     if min(max_new_tokens, batch_size) < 1:
         raise InputError("max_new_tokens and batch_size must be at least 1.")
-    renderer = PairRenderer(tokenizer) if model.config.is_encoder_decoder else ChatRenderer(tokenizer)
+    renderer = renderer_for(tokenizer, model.config)
     ids = [renderer.prompt_ids(prompt) for prompt in prompts]
-    return _generate_from_ids(model, tokenizer, ids, renderer.stop_tokens, max_new_tokens, batch_size)
+    return _generate_from_ids(model, tokenizer, ids, max_new_tokens, batch_size)

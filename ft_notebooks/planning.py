@@ -236,7 +236,7 @@ def _from_config(
         machine = replace(machine, runtime=replace(machine.runtime, precision="fp32"))
     return _job(skeleton(config, settings, machine.runtime.dtype), settings, machine, lengths), machine
 
-# %% ../nbs/api/38_planning.ipynb #c76d73ec
+# %% ../nbs/api/38_planning.ipynb #88c6ef84
 def plan(recipe: str, *, profile: str = "quick", memory_gb: float | None = None, **settings: Any) -> Plan:
     """The memory that `recipe` needs if every example is `max_length` long. No weights or data are read.
 
@@ -245,14 +245,12 @@ def plan(recipe: str, *, profile: str = "quick", memory_gb: float | None = None,
     """
     from ft_notebooks._recipe import find_recipe  # recipes plan their runs, so they import this module
 
-    profiles = find_recipe(recipe).profiles
-    if profile not in profiles:
-        raise InputError(f"There is no profile {profile!r}. Choose from: {', '.join(profiles)}.")
+    preset = find_recipe(recipe).profile(profile)
     if memory_gb is not None and (
         type(memory_gb) is bool or not isinstance(memory_gb, int | float) or not 0 < memory_gb < math.inf
     ):
         raise InputError(f"memory_gb (--memory-gb) must be a number above 0, not {memory_gb!r}.")
-    chosen = profiles[profile].replace(**settings)
+    chosen = preset.replace(**settings)
     if chosen.optimizer not in (known := [each.value for each in OptimizerNames]):
         raise InputError(f"There is no optimizer {chosen.optimizer!r}. Choose from: {', '.join(known)}.")
     machine = machine_for(recipe, profile, chosen.device, chosen.precision, memory_gb)

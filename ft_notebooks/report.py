@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DataReport']
 
-# %% ../nbs/api/27_report.ipynb #ce995b47
+# %% ../nbs/api/27_report.ipynb #7b238927
 import html
 import json
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 from datasets import Dataset
 
-from ._messages import summarize
+from ._messages import counted, summarize
 from .errors import Finding
 from .viewer import TokenView, _decode, _printable, _runs, show_tokens
 
@@ -35,7 +35,7 @@ def _histogram(lengths: Any, bars: int = 8) -> list[tuple[str, int, float]]:
         for index, count in enumerate(counts)
     ]
 
-# %% ../nbs/api/27_report.ipynb #483db115
+# %% ../nbs/api/27_report.ipynb #ce9dd5a6
 @dataclass(frozen=True, repr=False)
 class DataReport:
     """The `rows` that can be used, the `examples` made from them, and the `findings` about the rest.
@@ -89,7 +89,7 @@ class DataReport:
             }
 
     def _summary(self) -> list[str]:
-        examples = "1 example" if len(self.examples) == 1 else f"{len(self.examples):,} examples"
+        examples = counted(len(self.examples), "example")
         counts = (
             f"{self.rows_kept:,} of {self.rows_read:,} rows are usable, as {examples}. "
             f"{self.trained_share:.0%} of their tokens are trained."

@@ -98,7 +98,7 @@ def _as_transcript(given: Transcript | str | os.PathLike[str]) -> Transcript:
         )
     return parse_transcript(given)
 
-# %% ../nbs/api/52_sponsors.ipynb #71c5294e
+# %% ../nbs/api/52_sponsors.ipynb #b7f0079d
 _MARKER_TOKENS = 96  # beyond a copy of the window: T5 spells the markers of two reads in about 60
 
 
@@ -116,11 +116,11 @@ def find_sponsors(
     `max_length` is the most tokens in a window, with the `instruction` that the model was trained with.
     """
     # These import torch, which scoring and the baseline can do without.
+    from ft_notebooks._stopping import renderer_for
     from ft_notebooks.generation import generate
-    from ft_notebooks.templates import ChatRenderer, PairRenderer
 
     source = _as_transcript(transcript)
-    renderer = PairRenderer(tokenizer) if model.config.is_encoder_decoder else ChatRenderer(tokenizer)
+    renderer = renderer_for(tokenizer, model.config)
 
     def prompt(text: str) -> str:
         return f"{instruction}\n\n{text}" if instruction else text

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_trainer', 'TrainingLog', 'fit', 'plot_loss']
 
-# %% ../nbs/api/33_training.ipynb #7efd8f3c
+# %% ../nbs/api/33_training.ipynb #34c01ec1
 import math
 import os
 import sys
@@ -22,12 +22,13 @@ from ._chat_trainer import ChatTrainer
 from ._checkpoints import MANIFEST, checkpoints_in, newest_checkpoint, set_aside_after
 from ._description import as_json, describe, differences, identity_of
 from ._folder_lock import locked
-from ._messages import log
+from ._messages import counted, log
 from ._preflight import out_of_memory_advice, plan_training
 from ._processes import join_processes, on_main, process_count
 from ._resuming import Resumable, point_to_best
 from ._run_files import is_finished, read_json, writing
 from ._stepping import MicroBatching
+from ._stopping import own_stop_ids, stop_options
 from ._strategies import check_shardable, check_strategy, layout
 from .batching import Collator
 from .errors import InputError
@@ -35,12 +36,11 @@ from .models import _refuse_t5_in_fp16, trainable_summary
 from .preparation import PreparedData
 from .runtime import detect_runtime
 from .settings import Settings
-from .templates import ChatRenderer
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# %% ../nbs/api/33_training.ipynb #fa5ec47f
+# %% ../nbs/api/33_training.ipynb #05f07d72
 class _PairTrainer(MicroBatching, Seq2SeqTrainer):  # type: ignore[misc]
     pass
 
@@ -63,7 +63,7 @@ def _shorten_warmup(args: Any, steps: int) -> None:
     """The learning rate starts at zero, so a run that is all warm-up would learn next to nothing."""
     if args.get_warmup_steps(steps) > steps // 2:
         log.info(
-            f"The run is short, so its warm-up is {steps // 2} steps, not {args.get_warmup_steps(steps)}."
+            f"The run is short, so its warm-up is {counted(steps // 2, 'step')}, not {args.get_warmup_steps(steps)}."
         )
         args.warmup_steps = steps // 2
 
@@ -157,12 +157,9 @@ def _arguments(config_class: Any, settings: Settings, folder: Path, extra: dict[
 
 def _set_stop_ids(model: Any, tokenizer: Any) -> None:
     """Let a plain `model.generate` stop where the model was trained to."""
-    own = model.generation_config.eos_token_id
-    own = own if isinstance(own, list) else [] if own is None else [own]
-    vocabulary = tokenizer.get_added_vocab()
-    stops = [vocabulary[stop] for stop in ChatRenderer(tokenizer).stop_tokens if stop in vocabulary]
-    if not set(stops) <= set(own):
-        model.generation_config.eos_token_id = list(dict.fromkeys(stops + own))
+    ids = stop_options(model, tokenizer)["eos_token_id"]
+    if set(ids) != set(own_stop_ids(model)):
+        model.generation_config.eos_token_id = ids
 
 
 def _build_trainer(
@@ -278,7 +275,7 @@ def _train(trainer: Resumable, checkpoint: Path | None) -> None:
         trainer.model, keep_fp32_wrapper=False
     )  # measure it as it will be loaded
 
-# %% ../nbs/api/33_training.ipynb #b2474e75
+# %% ../nbs/api/33_training.ipynb #8a5b71df
 @dataclass(frozen=True)
 class TrainingLog:
     """Optimizer steps done, the loss at each, and real tokens per second of time spent in steps."""
@@ -296,7 +293,8 @@ def fit(trainer: Trainer) -> TrainingLog:
     steps, epochs = _run_length(args, examples)
     shared = f", shared by {process_count()} processes" if process_count() > 1 else ""
     log.info(
-        f"{steps:,} steps of {args.train_batch_size}{shared}: {epochs:.2f} epochs over {examples:,} examples."
+        f"{counted(steps, 'step')} of {args.train_batch_size}{shared}: {epochs:.2f} epochs over "
+        f"{counted(examples, 'example')}."
     )
     if args.train_batch_size < process_count():
         log.warning("A step has fewer examples than there are processes, so some are idle. Raise batch_size.")
@@ -314,7 +312,9 @@ def fit(trainer: Trainer) -> TrainingLog:
             train = read_json(folder / "report.json", "train")["train"]
             return TrainingLog(train["steps"], train["losses"], train["tokens_per_second"])
         if found:
-            log.info(f"Continuing from {checkpoint.name}, with {max(steps - done, 0):,} steps to go.")
+            log.info(
+                f"Continuing from {checkpoint.name}, with {counted(max(steps - done, 0), 'step')} to go."
+            )
         if done < steps:
             _train(trainer, checkpoint if found else None)
         else:  # asked to resume after the last step, the trainer would take one step more

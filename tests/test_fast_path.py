@@ -6,43 +6,19 @@ import random
 import pytest
 import torch
 from tiny import chat, save_tiny_model
+from tiny_architectures import ARCHITECTURES, EXPERTS, with_lora
 
 from ft_notebooks import _loss, _row_attention, _short_attention
 from ft_notebooks._lean_layers import lean_layers
 from ft_notebooks._shared_rows import shared_rows
 from ft_notebooks.batching import Collator
-from ft_notebooks.models import add_lora, load_model
+from ft_notebooks.models import load_model
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.settings import Settings
 from ft_notebooks.templates import IGNORED
 from ft_notebooks.training import fit, make_trainer
 
 ROWS = [chat(f"Say it back to me: {'la ' * size}", "la " * size + "done") for size in (9, 1, 4, 2, 6)]
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
-ZAMBA = {"layers_block_type": ["mamba", "hybrid"], "mamba_d_state": 8, "n_mamba_heads": 4, "chunk_size": 8}
-
-# architecture, changes to its config, and why it cannot share rows
-ARCHITECTURES = [
-    ("llama", {}, None),
-    ("llama", {"tie_word_embeddings": True}, None),
-    ("qwen2", {}, None),
-    ("qwen3", {"head_dim": 8}, None),
-    ("mistral", {"sliding_window": 4096}, None),
-    ("phi3", {}, None),
-    ("phi", {}, None),
-    ("olmo2", {}, None),
-    ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.5}, None),
-    ("gemma3_text", {"head_dim": 8, "final_logit_softcapping": 0.5}, None),
-    ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}, None),
-    ("mixtral", EXPERTS, None),
-    ("mistral", {"sliding_window": 20}, "past 20 tokens"),
-    ("gemma3_text", {"head_dim": 8, "sliding_window": 20}, "past 20 tokens"),
-    ("gemma2", {"head_dim": 8}, "caps its attention"),
-    ("gpt_oss", EXPERTS | {"head_dim": 8}, "attention sinks"),
-    ("lfm2", {"layer_types": ["conv", "full_attention"]}, "affect each other"),
-    ("zamba2", ZAMBA, "grouped by length"),
-    ("bloom", {}, "grouped by length"),
-]
 
 
 def assert_one_step_is_exact(model, settings):
@@ -72,14 +48,6 @@ def assert_one_step_is_exact(model, settings):
 def one_step(model, **changes):
     basics = {"data": ROWS, "eval_data": [chat("Hi", "Yes")], "batch_size": 5, "micro_batch_tokens": 110}
     return Settings(model=model, max_steps=1, device="cpu", max_length=200, **(basics | changes))
-
-
-def with_lora(model, **options):
-    model = add_lora(model, rank=4, **options)
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:  # at zero, it would hide every mistake in the gradient of A
-            torch.nn.init.normal_(weight, std=0.1)
-    return model
 
 
 @pytest.mark.parametrize("kind, config, reason", ARCHITECTURES, ids=[each[0] for each in ARCHITECTURES])
@@ -195,5 +163,9 @@ def test_rows_hold_every_example_once_and_keep_to_the_budget(seed):
             assert row["position_ids"][0, places].tolist() == list(range(len(places)))
             found.append(row["input_ids"][0, places].tolist())
         trained += len(row["targets"])
-    assert sorted(found) == sorted(inputs)
+    # An example ends at the token that predicts its last trained one.
+    ends = [
+        max([1, *(at for at, label in enumerate(each["labels"]) if label != IGNORED)]) for each in examples
+    ]
+    assert sorted(found) == sorted(ids[:end] for ids, end in zip(inputs, ends, strict=True))
     assert trained == sum(label != IGNORED for each in examples for label in each["labels"][1:])

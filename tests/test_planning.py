@@ -95,6 +95,7 @@ def test_the_cards_that_are_here_are_the_ones_planned_for(tiny_llama, monkeypatc
     machine = _machines.machine_for("full", "full", "auto", "auto", None)
     assert (machine.runtime.precision, machine.memory_gb) == ("fp16", 22)
     monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
     assert _machines._memory("cuda") == 11e9
 
 

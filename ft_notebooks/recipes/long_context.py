@@ -158,7 +158,7 @@ def save_model(model: Any, folder: Path) -> None:
     """Save the adapter in `folder`, and beside it `rope.json`: what its base model has to be loaded with."""
     _long_models.save_adapters(model, folder)
 
-# %% ../../nbs/lessons/05_long_context.ipynb #17e1c2e3
+# %% ../../nbs/lessons/05_long_context.ipynb #bdb18649
 _RECIPE = Recipe(
     name="long-context",
     profiles=PROFILES,
@@ -196,9 +196,7 @@ def evaluate(
 
     With `rope_theta=None`, that is the model as it was published.
     """
-    if profile not in PROFILES:
-        raise InputError(f"There is no profile {profile!r}. Choose from: {', '.join(PROFILES)}.")
-    chosen = PROFILES[profile].replace(**settings | {"data": None})
+    chosen = _RECIPE.profile(profile).replace(**settings | {"data": None})
     chosen = chosen if eval_data is None else chosen.replace(eval_data=eval_data)
     if chosen.eval_data is None:
         raise InputError("Say which rows to measure, with eval_data= (--eval-data).")

@@ -1,0 +1,39 @@
+"""The kinds of model on which shared rows are compared with one example at a time."""
+
+import torch
+
+from ft_notebooks.models import add_lora
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
+ZAMBA = {"layers_block_type": ["mamba", "hybrid"], "mamba_d_state": 8, "n_mamba_heads": 4, "chunk_size": 8}
+
+# architecture, changes to its config, and why it cannot share rows
+ARCHITECTURES = [
+    ("llama", {}, None),
+    ("llama", {"tie_word_embeddings": True}, None),
+    ("qwen2", {}, None),
+    ("qwen3", {"head_dim": 8}, None),
+    ("mistral", {"sliding_window": 4096}, None),
+    ("phi3", {}, None),
+    ("phi", {}, None),
+    ("olmo2", {}, None),
+    ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.5}, None),
+    ("gemma3_text", {"head_dim": 8, "final_logit_softcapping": 0.5}, None),
+    ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}, None),
+    ("mixtral", EXPERTS, None),
+    ("mistral", {"sliding_window": 20}, "past 20 tokens"),
+    ("gemma3_text", {"head_dim": 8, "sliding_window": 20}, "past 20 tokens"),
+    ("gemma2", {"head_dim": 8}, "caps its attention"),
+    ("gpt_oss", EXPERTS | {"head_dim": 8}, "attention sinks"),
+    ("lfm2", {"layer_types": ["conv", "full_attention"]}, "affect each other"),
+    ("zamba2", ZAMBA, "grouped by length"),
+    ("bloom", {}, "grouped by length"),
+]
+
+
+def with_lora(model, **options):
+    model = add_lora(model, rank=4, **options)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:  # at zero, it would hide every mistake in the gradient of A
+            torch.nn.init.normal_(weight, std=0.1)
+    return model
