@@ -157,6 +157,7 @@ def survey(options: argparse.Namespace) -> tuple[list[Example], dict[str, Any]]:
     sys.stdout = sys.stderr
     import torch
 
+    from ft_notebooks._linear import product
     from ft_notebooks.runtime import detect_runtime
 
     train, runtime = prepare(options)[1].train, detect_runtime()
@@ -164,9 +165,9 @@ def survey(options: argparse.Namespace) -> tuple[list[Example], dict[str, Any]]:
     examples = [{name: train[index][name] for name in ("input_ids", "labels")} for index in chosen]
     size, times = 8192 if runtime.device == "cuda" else 2048, []
     square = torch.randn(size, size, device=runtime.device, dtype=runtime.dtype)
-    for _ in range(12):
+    for turn in range(40):  # `product` may use another library than PyTorch's own choice
         started = time.perf_counter()
-        (square @ square)[0, 0].item()
+        (product(square, square) if turn % 2 else square @ square)[0, 0].item()
         times.append(time.perf_counter() - started)
     model = load(options.model, "lora")
     linear = {

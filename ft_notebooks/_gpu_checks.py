@@ -87,7 +87,7 @@ class Check:
     measured_gb: float | None = None
     tokens_per_second: float | None = None
 
-# %% ../nbs/api/85_gpu_checks.ipynb #3d7e56f8
+# %% ../nbs/api/85_gpu_checks.ipynb #e69bfc47
 def _problem(run: Any, held_out: Any) -> str | None:
     before, after = run.before["loss"], run.after["loss"]
     if not all(
@@ -122,13 +122,14 @@ def _check(name: str, profile: str, changes: dict[str, Any], folder: Path) -> Ch
         short |= {"grid_lengths": 0, "cache_data": False}
     changes = short | changes
     settings = settings.replace(**changes)
-    *rows, held_out = _longest_rows(recipe, settings, settings.max_steps * settings.batch_size + 1)
+    rows = _longest_rows(recipe, settings, settings.max_steps * settings.batch_size + 2)
+    rows, held_out = rows[:-2], rows[-2:]  # two, so that they are measured as a batch
     estimate = plan(name, profile=profile, **changes)
     run, peak = _with_peak(
-        estimate.device, lambda: run_recipe(recipe, rows, [held_out], folder / "run", profile, changes)
+        estimate.device, lambda: run_recipe(recipe, rows, held_out, folder / "run", profile, changes)
     )
     speed = run.report["train"]["tokens_per_second"]
-    return Check(name, _problem(run, [held_out]), estimate.precision, estimate.total_gb, peak, speed)
+    return Check(name, _problem(run, held_out), estimate.precision, estimate.total_gb, peak, speed)
 
 # %% ../nbs/api/85_gpu_checks.ipynb #af0086ef
 _CHILD = "import sys; from ft_notebooks._gpu_checks import _answer; _answer(sys.argv[1])"

@@ -12,15 +12,9 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
+from ._linear import product, weight_of
+
 # %% ../nbs/api/30_lean_lora.ipynb #0faa7c1d
-def _frozen_weight(base: Any) -> Tensor:
-    if state := getattr(base.weight, "quant_state", None):
-        from bitsandbytes.functional import dequantize_4bit
-
-        return dequantize_4bit(base.weight.data, state)  # type: ignore[no-any-return]
-    return base.weight  # type: ignore[no-any-return]
-
-
 class _Adapted(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -28,7 +22,7 @@ class _Adapted(torch.autograd.Function):
     ) -> Tensor:
         output: Tensor = base(x)
         seen, a, b = (each.to(output.dtype) for each in (x if dropped is None else dropped, a, b))
-        narrow = (seen @ a.T).mul_(scale).to(output.dtype)
+        narrow = product(seen, a).mul_(scale).to(output.dtype)
         ctx.save_for_backward(seen, narrow, a, b)
         ctx.base, ctx.scale, ctx.has_dropout = base, scale, dropped is not None
         return output.addmm_(narrow, b.T)
@@ -36,9 +30,9 @@ class _Adapted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         seen, narrow, a, b = ctx.saved_tensors
-        inner, for_x, for_dropped = (outer @ b).mul_(ctx.scale), None, None
+        inner, for_x, for_dropped = product(outer, b.T).mul_(ctx.scale), None, None
         if ctx.needs_input_grad[0]:
-            for_x = outer @ _frozen_weight(ctx.base).to(outer.dtype)
+            for_x = product(outer, weight_of(ctx.base).to(outer.dtype).T)
             if ctx.has_dropout:
                 for_dropped = inner @ a
             else:

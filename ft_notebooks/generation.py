@@ -25,7 +25,7 @@ from .batching import _length_groups
 from .errors import InputError
 from .viewer import _decode
 
-# %% ../nbs/api/34_generation.ipynb #32f8af29
+# %% ../nbs/api/34_generation.ipynb #88439ec7
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 _MOST_PROMPT_TOKENS_IN_A_BATCH = 8192
 _locks: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()
@@ -34,9 +34,8 @@ _locks: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()
 @contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     """No dropout and no gradients, and the model's mode put back afterwards."""
-    with _locks.setdefault(
-        model, threading.RLock()
-    ):  # rows change the model's attention, so threads take turns
+    # Rows change the model's attention for a while, so threads take turns.
+    with _locks.setdefault(model, threading.RLock()):
         was_training = model.training
         model.eval()
         try:
@@ -62,19 +61,11 @@ def _finish(ids: list[int], tokenizer: Any, stops: dict[str, list[Any]]) -> Gene
         stopped = stopped or bool(found)
     return Generation(text.strip(), stopped)
 
-# %% ../nbs/api/34_generation.ipynb #8e459d46
+# %% ../nbs/api/34_generation.ipynb #0e437841
 _NO_BEARING_ON_GREEDY = {
     *_GREEDY,
-    *(
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "max_length",
-        "max_new_tokens",
-        "use_cache",
-        "cache_implementation",
-    ),
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("max_length", "max_new_tokens", "use_cache", "cache_implementation"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "output_attentions", "output_hidden_states"),
     *("_from_model_config", "transformers_version"),
 }

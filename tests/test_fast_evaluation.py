@@ -71,6 +71,16 @@ def test_adapters_match(load_in_4bit):
     assert model.training and not any("forward" in vars(layer) for layer in model.modules())
 
 
+def test_16_bits_stay_close_to_fp32():
+    model, tokenizer = lively(), tiny_tokenizer()
+    loss, answers = held_out_loss(model, EXAMPLES), generate(model, tokenizer, PROMPTS, max_new_tokens=2)
+    with patch.object(generation, "decode_in_rows", wraps=generation.decode_in_rows) as rows:
+        narrow = generate(model.bfloat16(), tokenizer, PROMPTS, max_new_tokens=2)
+    assert rows.called and held_out_loss(model, EXAMPLES) == pytest.approx(loss, abs=0.02)
+    same = sum(ours == theirs for ours, theirs in zip(narrow, answers, strict=True))
+    assert same >= 4  # near ties may flip
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_answers_that_end_at_different_times_leave_the_others_alone(seed, monkeypatch):
     monkeypatch.setattr(_row_decoding, "_SPARE", 2)
