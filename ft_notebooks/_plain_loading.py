@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from peft import PeftModel
 
@@ -54,6 +55,8 @@ class Loading:
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 **_NF4, bnb_4bit_compute_dtype=options["dtype"]
             )
+        if not options.get("trust_remote_code"):  # as in `load_model`
+            options["use_kernels"] = False
         config = load_config(
             name,
             revision=options.get("revision"),
@@ -82,6 +85,9 @@ class Loading:
             steps.append(_call("nf4 = BitsAndBytesConfig", nf4))
             arguments.append("quantization_config=nf4")
         steps.append(_call(f"model = {self.loader}.from_pretrained", arguments))
+        if self.nf4 and self.options["dtype"] == torch.float32:
+            steps.append("for layer in model.modules():  # or some CPUs would compute NF4 layers in bf16")
+            steps.append("    layer.support_avx512bf16_for_cpu = False")
         if self.library == "peft":
             imports.append("from peft import PeftModel")
             steps.append("model = PeftModel.from_pretrained(model, folder)")

@@ -7,6 +7,7 @@ import shutil
 import weakref
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -126,7 +127,8 @@ def logits(model):
 def run_its_code(export):
     """The variables of the program that an export tells its user to run."""
     names = {}
-    exec(export.code.replace("max_new_tokens=256", "max_new_tokens=6"), names)
+    with patch("bitsandbytes.nn.modules.has_avx512bf16", return_value=True):  # where NF4 would be rounded
+        exec(export.code.replace("max_new_tokens=256", "max_new_tokens=6"), names)
     return names
 
 
@@ -179,6 +181,15 @@ def test_the_code_of_an_export_gives_the_trained_model(runs, capsys, name, forma
     assert ("ft_notebooks" in export.code) == (name == "depth")
     assert [path.name for path in Path().iterdir()] == ["out"]
     assert json.loads(Path("out/export.json").read_text("utf-8"))["difference"] == export.difference
+
+
+def test_checking_an_export_takes_no_kernel_from_the_hub(runs):
+    run = load_run(runs("full"))
+    with patch.object(
+        AutoModelForCausalLM, "from_pretrained", wraps=AutoModelForCausalLM.from_pretrained
+    ) as load:
+        export_run(run, "out")
+    assert {call.kwargs.get("use_kernels") for call in load.call_args_list} == {False}
 
 
 def test_a_merged_model_stands_alone(runs):

@@ -45,6 +45,13 @@ def folder_of(tmp_path_factory):
     return folder
 
 
+def storages(values):
+    for each in tree_leaves(values):
+        if isinstance(each, torch.Tensor):
+            parts = [each._indices(), each._values()] if each.is_sparse else [each]
+            yield from (part.untyped_storage() for part in parts)
+
+
 class TensorMemory(TorchDispatchMode):
     """The peak of the bytes in tensors that were made inside."""
 
@@ -57,11 +64,9 @@ class TensorMemory(TorchDispatchMode):
         self.now -= size
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        given = {each.untyped_storage().data_ptr() for each in args if isinstance(each, torch.Tensor)}
+        given = {storage.data_ptr() for storage in storages(args)}
         result = operation(*args, **(kwargs or {}))
-        for storage in (
-            each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor)
-        ):
+        for storage in storages(result):
             if (address := storage.data_ptr()) not in self.live and address not in given:
                 self.live.add(address)
                 self.now += storage.nbytes()
