@@ -56,7 +56,11 @@ def our_trainer(options: argparse.Namespace, examples: list[Example], folder: st
     from ft_notebooks.training import make_trainer
 
     settings, data = prepare(options)
-    data = replace(data, train=Dataset.from_list(examples))
+    counted = [  # the memory plan reads the two counts
+        {**each, "tokens": len(each["labels"]), "trained_tokens": sum(label >= 0 for label in each["labels"])}
+        for each in examples
+    ]
+    data = replace(data, train=Dataset.from_list(counted))
     return make_trainer(load(options.model, options.method), data, settings, folder, save_strategy="no")
 
 
