@@ -30,7 +30,7 @@ def _tidy(notebook: Any) -> None:
     notebook.metadata = {"kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"}}
     for cell in notebook.cells:
         cell.metadata.pop("execution", None)
-        if "#| code-summary: Solution" in cell.source:  # the directive folds it on the site alone
+        if "#| code-summary: Solution" in cell.source.splitlines():  # that folds it on the site alone
             cell.metadata.jupyter = {"source_hidden": True, "outputs_hidden": True}
         for part in [cell, *cell.get("outputs", [])]:
             if "execution_count" in part:

@@ -27,7 +27,7 @@ def test_each_notebook_has_its_own_process_and_a_failure_counts(tmp_path, capsys
     for name in "ab":
         write(
             tmp_path / "lessons" / f"{name}.ipynb",
-            "import sys\nassert not hasattr(sys, 'seen')\nsys.seen = 1",
+            "import sys\nassert not hasattr(sys, 'seen')\nsys.seen = '#| code-summary: Solution'",
             "#| code-summary: Solution\n6 * 7",
         )
     assert main(["--path", str(tmp_path), "--save"]) == 0
