@@ -18,7 +18,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-Example = dict[str, list[int]]
+Example = dict[str, Any]
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 # `micro` is the micro-batch size. None of these recomputes activations, which only ever costs time.
@@ -56,11 +56,7 @@ def our_trainer(options: argparse.Namespace, examples: list[Example], folder: st
     from ft_notebooks.training import make_trainer
 
     settings, data = prepare(options)
-    counted = [  # the memory plan reads the two counts
-        {**each, "tokens": len(each["labels"]), "trained_tokens": sum(label >= 0 for label in each["labels"])}
-        for each in examples
-    ]
-    data = replace(data, train=Dataset.from_list(counted))
+    data = replace(data, train=Dataset.from_list(examples))
     return make_trainer(load(options.model, options.method), data, settings, folder, save_strategy="no")
 
 
@@ -95,7 +91,8 @@ def trl_trainer(
     )  # fmt: skip
     weights = [(weight, weight.data) for weight in model.parameters() if weight.requires_grad]
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(examples), processing_class=tokenizer)
+    rows = Dataset.from_list(examples).select_columns(["input_ids", "labels"])
+    trainer = SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
     for weight, values in weights:
         weight.data = values  # TRL puts a 4-bit model's adapters in bf16; keep the precision equal
     # Packing changes the number of rows, so this is what keeps the number of steps the same.
@@ -166,7 +163,7 @@ def survey(options: argparse.Namespace) -> tuple[list[Example], dict[str, Any]]:
 
     train, runtime = prepare(options)[1].train, detect_runtime()
     chosen = random.Random(0).sample(range(len(train)), options.steps * options.batch_size)
-    examples = [{name: train[index][name] for name in ("input_ids", "labels")} for index in chosen]
+    examples = [train[index] for index in chosen]
     size, times = 8192 if runtime.device == "cuda" else 2048, []
     square = torch.randn(size, size, device=runtime.device, dtype=runtime.dtype)
     for turn in range(40):  # `product` may use another library than PyTorch's own choice
