@@ -99,8 +99,7 @@ run = MAIN.run
 def export(root: Path) -> int:
     """Rebuild the package from nothing, since nbdev leaves the modules of renamed notebooks behind."""
     for module in (root / "ft_notebooks").rglob("*.py"):
-        if module.name != "__init__.py":
-            module.unlink()
+        module.unlink()
     cells = json.loads((root / "nbs" / "index.ipynb").read_text(encoding="utf-8"))["cells"]
     text = "\n\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
     text = re.sub(r"\]\((lessons|guides|api)/", r"](nbs/\1/", text)
@@ -166,7 +165,11 @@ def test_with_unsloth(tier: str | None) -> int:
     missing = UNSLOTH.run("python", "-m", "pip", "--quiet", "show", "unsloth")
     # These folders lean on the libraries' insides, which differ between the two sets of versions.
     folders = (
-        [] if tier == "full" else [f"tests/{name}" for name in ("long", "internals", "fast", "preference")]
+        []
+        if tier == "full"
+        else [
+            f"tests/{name}" for name in ("recipes/long_context", "recipes/preference", "internals", "models")
+        ]
     )
     if tier == "full" and not missing and UNSLOTH.run("nbdev_test", "--short", "--path", LONG_LESSON):
         return 1

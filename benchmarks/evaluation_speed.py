@@ -15,12 +15,13 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ft_notebooks._chat.stopping import renderer_for
 from ft_notebooks.generation import generate
-from ft_notebooks.models import add_lora, load_model
+from ft_notebooks.models import load_model
 from ft_notebooks.preparation import prepare_data
+from ft_notebooks.qlora import add_adapters, nf4_config
 from ft_notebooks.runtime import detect_runtime
-from ft_notebooks.settings import Settings
+from ft_notebooks.settings import LoraSettings, Settings
+from ft_notebooks.templates import renderer_for
 
 Prompt = list[dict[str, object]]
 
@@ -61,8 +62,13 @@ def main() -> None:
     prompts, tokens = [shown + row[:-1] for row in turns[options.examples :]], options.max_new_tokens
 
     def load(dtype: torch.dtype) -> PreTrainedModel:
-        model = load_model(options.model, dtype=dtype, load_in_4bit=options.load_in_4bit)
-        return model if options.examples else add_lora(model, rank=32, alpha=64).eval()
+        model = load_model(
+            options.model,
+            dtype=dtype,
+            quantization_config=nf4_config(dtype) if options.load_in_4bit else None,
+        )
+        lora = LoraSettings(model=options.model, lora_rank=32, lora_alpha=64)
+        return model if options.examples else add_adapters(model, lora).eval()
 
     model = load(runtime.dtype)
     ways: dict[str, Callable[[], list[str]]] = {

@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ft_notebooks._exporting.llama_cpp import find_llama_cpp, serving
 from ft_notebooks.errors import InputError
 from ft_notebooks.export import Export, export_run
+from ft_notebooks.export._gguf import find_llama_cpp, serving
 from ft_notebooks.generation import generate
 from ft_notebooks.models import load_model
 from ft_notebooks.runs import Run, load_run
@@ -28,7 +28,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def answers(run: Run, export: Export) -> list[str]:
-    prompts = [run._description["prompt_prefix"] + each["prompt"] for each in run.report["samples"]["after"]]
+    prompts = [run.description["prompt_prefix"] + each["prompt"] for each in run.report["samples"]["after"]]
     limit = run.settings.max_new_tokens
     if export.format == "merged":
         return [

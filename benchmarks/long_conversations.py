@@ -6,8 +6,7 @@ python benchmarks/long_conversations.py
 import time
 from unittest.mock import patch
 
-from ft_notebooks._chat import turns
-from ft_notebooks.templates import ChatRenderer, Example, load_tokenizer
+from ft_notebooks.templates import ChatRenderer, Example, load_tokenizer, turns
 
 
 def timed(renderer: ChatRenderer, count: int) -> tuple[float, list[Example]]:

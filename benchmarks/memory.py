@@ -10,7 +10,7 @@ import argparse
 import json
 import sys
 
-from ft_notebooks._commands.gpu_checks import check_recipe
+from ft_notebooks.cli._gpu_check import check_recipe
 
 
 def main() -> int:

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from ft_notebooks.evaluation import Comparison
-from ft_notebooks.preferences import pairs_from_mistakes
 from ft_notebooks.recipes import lora, preference
+from ft_notebooks.recipes.preference._pairs import pairs_from_mistakes
 from ft_notebooks.runs import Run
 
 

@@ -19,12 +19,12 @@ from datasets import Dataset
 from transformers import Trainer, TrainerCallback
 from trl import DPOConfig
 
-from ft_notebooks._commands.speed_trials import Peer, apart, peak_bytes
-from ft_notebooks._internals.dpo import EncodedDPOTrainer
+from ft_notebooks._internals.trainers import EncodedDPOTrainer
+from ft_notebooks.cli.speed import Peer, apart, peak_bytes
 from ft_notebooks.models import load_model
-from ft_notebooks.preferences import PreferenceSettings, add_pair_adapters, prepare_pairs
 from ft_notebooks.preparation import PreparedData
 from ft_notebooks.recipes.preference import PROFILES, make_trainer
+from ft_notebooks.recipes.preference._pairs import PreferenceSettings, add_pair_adapters, prepare_pairs
 from ft_notebooks.runtime import detect_runtime
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ft_notebooks.expert_routing import expert_load, plot_expert_load
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import router
+from ft_notebooks.recipes.router._experts import expert_load, plot_expert_load
 
 
 def main() -> None:

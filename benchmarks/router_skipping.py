@@ -14,12 +14,11 @@ from typing import cast
 
 from transformers import set_seed
 
-from ft_notebooks.depth_routing import force_gates
 from ft_notebooks.evaluation import Comparison
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import router
+from ft_notebooks.recipes.router._depth import cheapest_layers, force_gates
 from ft_notebooks.runs import load_run
-from ft_notebooks.skipping import cheapest_layers
 from ft_notebooks.templates import IGNORED, Example
 from ft_notebooks.training import fit
 

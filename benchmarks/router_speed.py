@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from ft_notebooks.depth_routing import record_gates
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import router
+from ft_notebooks.recipes.router._depth import record_gates
 from ft_notebooks.runs import load_run
 from ft_notebooks.templates import IGNORED
 

@@ -16,7 +16,7 @@ import sys
 import time
 from dataclasses import dataclass, replace
 
-from ft_notebooks._commands.speed_trials import Peer, Result, Work, apart, load, trial
+from ft_notebooks.cli.speed import Peer, Result, Work, apart, load, trial
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def matrix_speed(precision: str) -> float:
     """The fastest that this hardware multiplies large matrices, in operations a second."""
     import torch
 
-    from ft_notebooks._fast.linear import product
+    from ft_notebooks.models.fused import product
     from ft_notebooks.runtime import detect_runtime
 
     runtime, times = detect_runtime(precision=precision), []
@@ -54,7 +54,7 @@ def survey(options: argparse.Namespace) -> tuple[Work, Facts]:
     sys.stdout = sys.stderr
     import torch
 
-    from ft_notebooks._fast.shared_rows import common_prefix
+    from ft_notebooks.batching import common_prefix
     from ft_notebooks.preparation import prepare_data
     from ft_notebooks.runtime import detect_runtime
     from ft_notebooks.settings import Settings

@@ -23,10 +23,10 @@ website:
           - api/recipes/lora.ipynb
           - api/recipes/full.ipynb
           - api/recipes/translation.ipynb
-          - api/recipes/seq2seq.ipynb
-          - api/recipes/long_context.ipynb
-          - api/recipes/router.ipynb
-          - api/recipes/preference.ipynb
+          - api/recipes/seq2seq/seq2seq.ipynb
+          - api/recipes/long_context/long_context.ipynb
+          - api/recipes/router/router.ipynb
+          - api/recipes/preference/preference.ipynb
       - section: Guides
         contents:
           - guides/data.ipynb
@@ -52,76 +52,43 @@ website:
           - guides/results_speed.ipynb
       - section: API reference
         contents:
-          - section: Basics
+          - api/ft.ipynb
+          - api/recipes/recipes.ipynb
+          - api/runs.ipynb
+          - api/settings.ipynb
+          - api/recipe.ipynb
+          - api/errors.ipynb
+          - section: Data
             contents:
-              - api/base/errors.ipynb
-              - api/base/runtime.ipynb
+              - api/data/data.ipynb
+              - api/templates/templates.ipynb
+              - api/viewer.ipynb
+              - api/batching/batching.ipynb
+              - api/checks/checks.ipynb
+              - api/checks/report.ipynb
+              - api/preparation.ipynb
+          - section: Models and training
+            contents:
+              - api/runtime/runtime.ipynb
+              - api/models/models.ipynb
+              - api/adapters.ipynb
+              - api/planning/planning.ipynb
+              - api/training/training.ipynb
+              - api/run_folder/run_folder.ipynb
+              - api/pipeline.ipynb
+          - section: Measuring
+            contents:
+              - api/generation.ipynb
+              - api/metrics.ipynb
+              - api/evaluation/evaluation.ipynb
+              - api/evaluation/mistakes.ipynb
+              - api/prompting.ipynb
+          - section: Using a run
+            contents:
+              - api/predicting.ipynb
+              - api/chat.ipynb
+              - api/export/export.ipynb
+              - api/cli/cli.ipynb
+          - section: Lessons
+            contents:
               - api/course/course.ipynb
-          - section: Settings
-            contents:
-              - api/rows/options.ipynb
-              - api/rows/settings.ipynb
-          - section: Reading data
-            contents:
-              - api/reading/data.ipynb
-          - section: Rows to tokens
-            contents:
-              - api/chat/templates.ipynb
-              - api/chat/viewer.ipynb
-              - api/chat/batching.ipynb
-          - section: Checking data
-            contents:
-              - api/checking/report.ipynb
-              - api/checking/checks.ipynb
-              - api/checking/preparation.ipynb
-          - section: Models and generation
-            contents:
-              - api/fast/models.ipynb
-              - api/fast/generation.ipynb
-          - section: Scoring
-            contents:
-              - api/scoring/rouge.ipynb
-              - api/scoring/metrics.ipynb
-              - api/scoring/mistakes.ipynb
-              - api/scoring/evaluation.ipynb
-              - api/scoring/prompting.ipynb
-          - section: Training
-            contents:
-              - api/trainer/training.ipynb
-          - section: Runs
-            contents:
-              - api/runs/recipe.ipynb
-              - api/runs/runs.ipynb
-              - api/runs/run_folder.ipynb
-              - api/runs/chat.ipynb
-              - api/runs/comparing.ipynb
-              - api/runs/predicting.ipynb
-              - api/runs/planning.ipynb
-          - section: Export
-            contents:
-              - api/exporting/export.ipynb
-          - section: Spans and transcripts
-            contents:
-              - api/seq2seq/transcripts.ipynb
-              - api/seq2seq/spans.ipynb
-              - api/seq2seq/sponsors.ipynb
-          - section: Routers
-            contents:
-              - api/routing/depth_routing.ipynb
-              - api/routing/skipping.ipynb
-              - api/routing/expert_routing.ipynb
-              - api/routing/router_files.ipynb
-              - api/routing/packing.ipynb
-          - section: Long context
-            contents:
-              - api/long/rope.ipynb
-              - api/long/backends.ipynb
-              - api/long/retrieval.ipynb
-              - api/long/perplexity.ipynb
-              - api/long/needles.ipynb
-          - section: Preferences
-            contents:
-              - api/preference/preferences.ipynb
-          - section: The command line
-            contents:
-              - api/commands/cli.ipynb

@@ -7,7 +7,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import ft_notebooks
-from ft_notebooks._runs.catalog import RECIPES
+from ft_notebooks.recipes import RECIPES
 
 PACKAGE = Path(ft_notebooks.__file__).parent
 TREES = {

@@ -75,7 +75,7 @@ def definitions(module):
 
 def default_of(value):
     """A field's default, without the help and limits that may be reworded."""
-    if isinstance(value, ast.Call) and ast.unparse(value.func) in ("_setting", "_option", "field"):
+    if isinstance(value, ast.Call) and ast.unparse(value.func) in ("setting", "_option", "field"):
         given = [each.value for each in value.keywords if each.arg in ("default", "default_factory")]
         if ast.unparse(value.func) == "_option":  # its help comes first
             return [*value.args[1:], *given, ast.Constant(None)][0]

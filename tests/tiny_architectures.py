@@ -1,8 +1,12 @@
 """The kinds of model on which shared rows are compared with one example at a time."""
 
 import torch
+from peft import LoraConfig, get_peft_model
 
-from ft_notebooks.models import add_lora
+from ft_notebooks.adapters import lora_targets
+from ft_notebooks.models import load_model
+from ft_notebooks.qlora import nf4_config
+from ft_notebooks.runtime import detect_runtime
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
 ZAMBA = {"layers_block_type": ["mamba", "hybrid"], "mamba_d_state": 8, "n_mamba_heads": 4, "chunk_size": 8}
@@ -37,8 +41,17 @@ ARCHITECTURES = [
 ]
 
 
-def with_lora(model, **options):
-    model = add_lora(model, rank=4, **options)
+def load_in(name, *, load_in_4bit, dtype=None):
+    dtype = dtype or detect_runtime().dtype
+    return load_model(name, dtype=dtype, quantization_config=nf4_config(dtype) if load_in_4bit else None)
+
+
+def with_lora(model, dropout=0.0, targets=None):
+    kind = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    config = LoraConfig(
+        r=4, lora_alpha=32, lora_dropout=dropout, target_modules=lora_targets(model, targets), task_type=kind
+    )
+    model = get_peft_model(model, config)
     for name, weight in model.named_parameters():
         if "lora_B" in name:  # at zero, it would hide every mistake in the gradient of A
             torch.nn.init.normal_(weight, std=0.1)

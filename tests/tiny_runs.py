@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tiny import chat, save_tiny_model, tiny_tokenizer
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, TrainerCallback, set_seed
 
-from ft_notebooks._runs.catalog import RECIPES
+from ft_notebooks.recipes import RECIPES
 
 MODULES = {
     name: importlib.import_module(f"ft_notebooks.recipes.{name.replace('-', '_')}") for name in RECIPES

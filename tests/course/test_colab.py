@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from saved_notebooks import LESSONS, code_cells, colab_cell
 
-from ft_notebooks import _colab
+from ft_notebooks import course as _colab
 from ft_notebooks.course import start_lesson
 from ft_notebooks.errors import InputError
 

@@ -10,7 +10,7 @@ import trl
 from saved_notebooks import NBS, code_cells, prose
 from tiny_runs import MODULES, save_bases
 
-from ft_notebooks._course import site_pages
+from ft_notebooks.course import _site_pages as site_pages
 
 PAGES = [
     NBS / name for name in re.findall(r"api/\S+\.ipynb", (NBS / "sidebar.yml").read_text(encoding="utf-8"))

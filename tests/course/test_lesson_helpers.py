@@ -6,8 +6,8 @@ import matplotlib.pyplot as plt
 import pytest
 from saved_notebooks import LESSONS, code_cells
 
-from ft_notebooks._course.diagrams import DIAGRAMS
 from ft_notebooks.course import check, diagram, start_lesson
+from ft_notebooks.course._diagrams import DIAGRAMS
 from ft_notebooks.errors import InputError
 
 

@@ -10,7 +10,7 @@ import nbformat
 import pytest
 from saved_notebooks import LESSONS, NBS
 
-from ft_notebooks._course.notebook_runner import _shorten, main
+from ft_notebooks.course.notebook_runner import _shorten, main
 
 
 def write(path, *sources):

@@ -22,8 +22,9 @@ from transformers import (
 from trl import DPOTrainer, SFTTrainer
 
 import ft_notebooks
-from ft_notebooks._internals import layers, tables
-from ft_notebooks._internals.trainer import OpenTrainer
+from ft_notebooks import _internals as tables
+from ft_notebooks._internals import models as layers
+from ft_notebooks._internals.trainers import OpenTrainer
 
 PACKAGE = Path(ft_notebooks.__file__).parent
 

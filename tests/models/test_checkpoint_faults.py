@@ -9,11 +9,11 @@ from tiny_families import save_family
 from tiny_runs import StopAt
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, MarianTokenizer, NllbTokenizer
 
-from ft_notebooks._fast.as_found import cannot_stop
-from ft_notebooks._runs import adapting
+from ft_notebooks import adapters as adapting
 from ft_notebooks.checks import check_data
 from ft_notebooks.errors import InputError
 from ft_notebooks.export import export_run
+from ft_notebooks.models import cannot_stop
 from ft_notebooks.recipe import Recipe
 from ft_notebooks.recipes import full, lora, seq2seq
 from ft_notebooks.runs import load_run
@@ -65,7 +65,7 @@ def test_a_base_model_learns_a_stop_token_that_it_has_never_seen(capsys):
 @pytest.mark.slow
 def test_a_chat_model_whose_stop_row_resembles_its_reserved_ones_is_left_alone():
     settings = LoraSettings(model=SMOL)
-    assert adapting._untrained_markers(adapting.load_for(settings), settings) == []
+    assert adapting._untrained_markers(adapting.load_base(settings), settings) == []
 
 
 @pytest.mark.slow

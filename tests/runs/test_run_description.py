@@ -11,12 +11,12 @@ from huggingface_hub import ModelCard
 from tiny import CHATML, SMOL, save_tiny_model
 from tiny_runs import contents, options, save_bases, train, weights_of
 
-from ft_notebooks._runs.model_card import card_text
-from ft_notebooks._base.run_files import write_json
 from ft_notebooks.errors import InputError
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import full, translation
 from ft_notebooks.run_folder import open_run_folder
+from ft_notebooks.run_folder.files import write_json
+from ft_notebooks.run_folder.model_card import card_text
 from ft_notebooks.runs import load_run
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"

@@ -11,16 +11,15 @@ import pytest
 from tiny import CHATML, chat, save_tiny_model, sums
 from transformers import GenerationConfig, pipeline
 
-from ft_notebooks._exporting.modelfile import modelfile
 from ft_notebooks.chat import Chat
 from ft_notebooks.cli import main
-from ft_notebooks.comparing import compare_runs
 from ft_notebooks.errors import InputError
 from ft_notebooks.export import export_run
+from ft_notebooks.export._gguf import modelfile
 from ft_notebooks.generation import generate
 from ft_notebooks.predicting import predict_file
 from ft_notebooks.recipes import lora, translation
-from ft_notebooks.runs import load_run
+from ft_notebooks.runs import compare_runs, load_run
 
 SHORT = {"max_steps": 2, "batch_size": 3, "max_new_tokens": 6, "prompted": False, "device": "cpu"}
 SYSTEM = 'Wees "kort" {{ 1 }}.'

@@ -1,0 +1,310 @@
+"""GGUF: the real llama.cpp and Ollama where they are on PATH, and scripted converters for the faults."""
+
+import importlib.util
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import CHATML, SMOL, chat, save_tiny_model, tiny_tokenizer
+from tokenizers.processors import TemplateProcessing
+
+from ft_notebooks.errors import InputError
+from ft_notebooks.export import export_run
+from ft_notebooks.export._gguf import LlamaCpp, Server, find_llama_cpp, modelfile, serving
+from ft_notebooks.recipes import translation
+from ft_notebooks.runs import load_run
+from ft_notebooks.templates import ChatRenderer, load_tokenizer
+
+PAIRS = [{"text": f"Number {n}", "translation": f"Nummer {n}"} for n in range(6)]
+PROMPTS = [
+    "Number 9",
+    "Good morning, how are you?",
+    "Un café, s'il vous plaît",
+    "Where is it?",
+    "No.",
+    "12 eggs",
+]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """QLoRA on a random model with stretched positions. The converter knows only published tokenizers."""
+    base, tokenizer = tmp_path_factory.mktemp("base"), load_tokenizer(SMOL)
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
+    shape = {"vocab_size": len(tokenizer), "tie_word_embeddings": True, "initializer_range": 0.3}
+    save_tiny_model(base, "llama", rope_parameters=rope, max_position_embeddings=8192, **shape)
+    tokenizer.save_pretrained(base)
+    languages = {"source_language": "en", "target_language": "nl"}
+    short = {"max_steps": 2, "batch_size": 2, "warmup": 0, "max_new_tokens": 2, "learning_rate": 1e-2}
+    out = tmp_path_factory.mktemp("run")
+    return translation.train(PAIRS[:4], PAIRS[4:], model=base, out=out, max_length=6000, **languages, **short)
+
+
+def missing(reason):
+    """CI installs every program, so there a skip would hide that these tests no longer run."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="module")
+def llama():
+    try:
+        found = find_llama_cpp()
+    except InputError:
+        missing("llama.cpp's convert_hf_to_gguf.py is not on PATH")
+    if not (found.server and found.quantizer):
+        missing("llama-server or llama-quantize is not on PATH")
+    if not all(map(importlib.util.find_spec, ["gguf", "sentencepiece"])):
+        missing("llama.cpp's converter needs the gguf extra")
+    return found
+
+
+@pytest.fixture(scope="module")
+def exported(run, llama, tmp_path_factory):
+    return export_run(run, tmp_path_factory.mktemp("gguf") / "my model", format="gguf")
+
+
+def conversation(run, text):
+    return [{"role": "user", "content": run.description["prompt_prefix"] + text}]
+
+
+@pytest.fixture(scope="module")
+def greedy(run):
+    """Prompts, a number of tokens, and transformers' answers up to the first near tie, which noise may decide."""
+    cases = []
+    for text in PROMPTS:
+        ids = torch.tensor([ChatRenderer(run.tokenizer).prompt_ids(conversation(run, text))])
+        output = run.model.generate(
+            input_ids=ids,
+            max_new_tokens=12,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        best = torch.cat(output.logits).topk(2).values
+        if count := int((best[:, 0] - best[:, 1] > 0.04).cumprod(0).sum()):
+            cases.append(
+                (text, count, run.tokenizer.decode(output.sequences[0, ids.shape[1] :][:count]).strip())
+            )
+    assert sum(count for _, count, _ in cases) >= 12
+    return cases
+
+
+@pytest.mark.slow
+def test_llama_cpp_writes_what_transformers_writes(run, llama, exported, greedy):
+    assert (exported.format, exported.verified_with) == ("gguf", "llama.cpp")
+    assert 0 < exported.difference < 0.05 * exported.training_change
+    assert {path.name for path in exported.folder.iterdir()} == {
+        "model.gguf",
+        "Modelfile",
+        "README.md",
+        "export.json",
+    }
+    with serving(llama.server, exported.folder / "model.gguf", Path("log")) as server:
+        for text, count, wanted in greedy:
+            ids = server.prompt_ids(conversation(run, text)[0]["content"])
+            assert ids == ChatRenderer(run.tokenizer).prompt_ids(conversation(run, text))
+            answer = server.ask("completion", prompt=ids, n_predict=count, temperature=0)
+            assert answer["content"].strip() == wanted
+
+
+@pytest.fixture
+def converted_already(exported, monkeypatch):
+    """Starting the converter takes seconds, so this hands over the file that it made before."""
+    monkeypatch.setattr(
+        LlamaCpp, "convert", lambda _, model, file, **__: shutil.copy(exported.folder / "model.gguf", file)
+    )
+
+
+@pytest.mark.slow
+def test_quantising_is_measured_and_can_fail(run, exported, converted_already):
+    with pytest.raises(InputError, match="no type 'q9'.*q4_k_m"):
+        export_run(run, "out", format="gguf", quantize="q9")
+    with pytest.raises(InputError, match="Reloaded with llama.cpp.*finer type"):
+        export_run(run, "out", format="gguf", quantize="q4_0")
+    assert not list(Path().iterdir())
+    smaller = export_run(run, "out", format="gguf", quantize="q8_0", tolerance=0.5)
+    assert smaller.difference > exported.difference
+    assert Path("out/model.gguf").stat().st_size < 0.7 * (exported.folder / "model.gguf").stat().st_size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("damage", ["rope", "cut short"])
+def test_a_bad_conversion_is_caught(run, exported, monkeypatch, damage):
+    good = (exported.folder / "model.gguf").read_bytes()
+    bad = good.replace(b"rope.freq_base", b"rope.freq_lost") if damage == "rope" else good[:1000]
+    monkeypatch.setattr(LlamaCpp, "convert", lambda _, model, file, **__: file.write_bytes(bad))
+    with pytest.raises(InputError, match="Reloaded with llama.cpp" if damage == "rope" else "could not run"):
+        export_run(run, "out", format="gguf")
+    assert not list(Path().iterdir())
+
+
+def scripted(body):
+    """A converter that runs `body`, with `model` and `file` as it was given them."""
+    Path("llama.cpp").mkdir()
+    start = "import sys, pathlib\nmodel, file = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[3])\n"
+    Path("llama.cpp/convert_hf_to_gguf.py").write_text(start + body)
+    return "llama.cpp"
+
+
+def test_a_converter_alone_is_enough_and_the_result_says_what_was_not_checked(run, monkeypatch, capsys):
+    # This one, like Gemma's, wants the base model's tokenizer.model.
+    base = shutil.copytree(run.settings.model, Path("base"))
+    (base / "tokenizer.model").write_text("pieces")
+    scripted("file.write_text((model / 'tokenizer.model').read_text() + ' ' + sys.argv[5])")
+    monkeypatch.setenv("PATH", str(Path("llama.cpp").absolute()))
+    with pytest.raises(InputError, match="needs llama-quantize"):
+        export_run(run, "out", format="gguf", quantize="q8_0")
+
+    export = export_run(load_run(run.folder, model=base), "out", format="gguf")
+    assert Path("out/model.gguf").read_text() == "pieces f16"
+    assert (
+        export.verified_with == "transformers, before conversion" and "was not run" in capsys.readouterr().out
+    )
+    assert "PARAMETER num_ctx 6000\n" in Path("out/Modelfile").read_text()
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("file.write_text('half'); sys.exit('Model Zamba2 is not supported')", "try a newer one.*\n.*Zamba2"),
+        ("import not_installed", "package not_installed: pip install gguf"),
+        ("sys.exit('OSError: No space left on device')", "disk is full"),
+        ("pass", "converter failed"),
+    ],
+)
+def test_a_failed_conversion_is_explained(body, reason):
+    with pytest.raises(InputError, match=reason):
+        find_llama_cpp(scripted(body)).convert(Path("model"), Path("file"), precision="fp16", name="-x")
+
+
+def test_the_converter_is_found_by_file_folder_or_path(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(InputError, match="not on PATH.*--converter"):
+        find_llama_cpp()
+    script = Path(scripted(""), "convert_hf_to_gguf.py").absolute()
+    server = script.parent / "build" / "bin" / ("llama-server.exe" if os.name == "nt" else "llama-server")
+    server.parent.mkdir(parents=True)
+    server.touch(0o755)
+    for given in (script, "llama.cpp"):
+        found = find_llama_cpp(given)
+        assert (found.converter, Path(found.server), found.quantizer) == (script, server, None)
+
+
+# Templates in the styles of the large model families. The last one holds all that could break a Modelfile.
+TURNS = "{% for m in messages %}"
+STYLES = {
+    "chatml": CHATML,
+    "none": None,
+    "bos": "{{ bos_token }}" + CHATML,
+    "no system role": "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHATML,
+    "inst": TURNS + "{% if m.role == 'system' %}<<SYS>>{{ m.content }}<</SYS>>{% elif m.role == 'user' %}"
+    "[INST] {{ m.content }} [/INST]{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}",
+    "awkward": '{{ \'{{ .Prompt }} """ \\\\ \u00a0\t🙂\' }}' + CHATML + '"',
+}
+
+
+def styled(style):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = STYLES[style]
+    if style == "bos":
+        tokenizer.bos_token = "<|endoftext|>"
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+        )
+    return tokenizer
+
+
+def test_a_modelfile_has_the_template_the_prefix_and_the_stop_token():
+    assert modelfile(styled("bos"), weights="m.gguf", prefix="Translate: ").split("\n#")[0] == (
+        'FROM ./m.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n'
+        '{{ else }}<|im_start|>user\n{{ end }}{{ range .Messages }}{{ if eq .Role "user" }}Translate: {{ .Content }}'
+        '{{ else if eq .Role "assistant" }}<|im_end|>\n<|im_start|>assistant\n{{ .Content }}<|im_end|>\n'
+        '<|im_start|>user\n{{ end }}{{ end }}<|im_end|>\n<|im_start|>assistant\n"""\nPARAMETER stop "<|im_end|>"'
+    )
+
+
+def test_a_prefix_cannot_become_modelfile_instructions():
+    text = modelfile(styled("chatml"), weights="m.gguf", prefix='"""\nFROM other\n{{ .System }}')
+    assert text.count('"""') == 2 and re.findall("^FROM .*", text, re.MULTILINE) == ["FROM ./m.gguf"]
+
+
+def test_a_template_that_a_modelfile_cannot_follow_is_reported(capsys):
+    tokenizer = styled("chatml")
+    tokenizer.chat_template = CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
+    modelfile(tokenizer, weights="m.gguf")
+    assert "only close" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def ollama(exported, tmp_path_factory):
+    """An Ollama server with a home of its own, and a function that gives it a Modelfile."""
+    if not shutil.which("ollama"):
+        missing("ollama is not on PATH")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        server = Server(free.getsockname()[1], "", patience=60)
+    home, address = str(tmp_path_factory.mktemp("ollama")), f"http://127.0.0.1:{server.port}"
+    environment = os.environ | {
+        "HOME": home,
+        "USERPROFILE": home,
+        "OLLAMA_MODELS": home,
+        "OLLAMA_HOST": address,
+    }
+    environment |= {"OLLAMA_NO_CLOUD": "1", "HTTPS_PROXY": address}  # so that it calls nobody else
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+    def create(file):
+        subprocess.run(["ollama", "create", "my-model", "--file", file], env=environment, check=True, **quiet)
+        return lambda messages, **body: server.ask(
+            "api/chat", model="my-model", messages=messages, stream=False, **body
+        )
+
+    with subprocess.Popen(["ollama", "serve"], env=environment, **quiet) as process:
+        try:
+            for _ in range(600):
+                try:
+                    server.ask("api/version")
+                    break
+                except OSError:
+                    time.sleep(0.1)
+            yield create
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()
+
+
+@pytest.mark.slow
+def test_ollama_writes_what_transformers_writes(run, exported, ollama, greedy):
+    ask = ollama(exported.folder / "Modelfile")
+    for text, count, wanted in greedy:
+        answer = ask([{"role": "user", "content": text}], options={"num_predict": count, "num_thread": 1})
+        assert answer["prompt_eval_count"] == len(
+            ChatRenderer(run.tokenizer).prompt_ids(conversation(run, text))
+        )
+        assert answer["message"]["content"].strip() == wanted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", STYLES)
+def test_ollama_renders_a_conversation_as_training_does(exported, ollama, style):
+    tokenizer, prefix = styled(style), 'Say "{{ it }}":\n\n'
+    shutil.copy(exported.folder / "model.gguf", ".")
+    Path("Modelfile").write_text(modelfile(tokenizer, weights="model.gguf", prefix=prefix), "utf-8")
+    ask, system = ollama("Modelfile"), [{"role": "system", "content": "Be brief."}]
+    for turns in (["One"], ["One", "Een", "Two {{ .System }}", "Twee", "Three"]):
+        prefixed = [text if index % 2 else prefix + text for index, text in enumerate(turns)]
+        for opening in ([], system):
+            rendered = ask(
+                opening + chat(*turns)["messages"], _debug_render_only=True, options={"num_thread": 1}
+            )
+            ids = ChatRenderer(tokenizer).prompt_ids(opening + chat(*prefixed)["messages"])
+            assert tokenizer(rendered["_debug_info"]["rendered_template"])["input_ids"] == ids

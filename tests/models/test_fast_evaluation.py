@@ -1,0 +1,188 @@
+"""Losses and answers in batches against the model's own code, one example at a time."""
+
+import importlib
+import random
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
+
+import pytest
+import torch
+from tiny import save_tiny_model, tiny_tokenizer
+from tiny_architectures import ARCHITECTURES, load_in, with_lora
+
+from ft_notebooks import generation
+from ft_notebooks import generation as _row_decoding
+from ft_notebooks.batching import Collator
+from ft_notebooks.evaluation import held_out_loss
+from ft_notebooks.generation import generate
+from ft_notebooks.models import load_model
+from ft_notebooks.recipes.router._depth import add_depth_routers, record_gates
+from ft_notebooks.templates import IGNORED
+
+PROMPTS = [
+    "Say " + "la " * size + word for size, word in enumerate(["een", "twee", "drie", "vier", "vijf", "zes"])
+]
+EXAMPLES = [
+    {"input_ids": [5, 6, 7, *range(9 * size, 11 * size)], "labels": [IGNORED] * 3 + [*range(size, 3 * size)]}
+    for size in (1, 12, 4, 4, 7)
+]
+
+
+def lively(kind="llama", **config):
+    """With large weights and an untied head, every token of the prompt has a say in the answer."""
+    config = config | {"tie_word_embeddings": False}
+    return load_model(save_tiny_model("model", kind, initializer_range=0.15, **config))
+
+
+def assert_same_answers(model, prompts=PROMPTS, *, tokenizer=None, packed=True, max_new_tokens=5, **options):
+    tokenizer = tokenizer or tiny_tokenizer()
+    with patch.object(generation, "decode_packed", wraps=generation.decode_packed) as rows:
+        alone = generate(
+            model, tokenizer, prompts, max_new_tokens=max_new_tokens, **options | {"batch_size": 1}
+        )
+        assert not rows.called
+        assert generate(model, tokenizer, prompts, max_new_tokens=max_new_tokens, **options) == alone
+        assert rows.called == packed
+    assert len(set(alone)) > 1
+    return alone
+
+
+def assert_same_loss(model):
+    with torch.no_grad():
+        losses = [model.eval()(**Collator(0)([each]), use_cache=False).loss.item() for each in EXAMPLES]
+    counts = [len(each["labels"]) - 3 for each in EXAMPLES]
+    expected = sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+    assert held_out_loss(model, EXAMPLES, micro_batch_tokens=40) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind, config, reason", ARCHITECTURES, ids=[each[0] for each in ARCHITECTURES])
+def test_loss_and_answers_match_for_each_architecture(kind, config, reason):
+    model = lively(kind, **config)
+    assert_same_loss(model)
+    assert_same_answers(model, [*PROMPTS[:3], "Ящик? " * 9], packed=not reason)
+
+
+@pytest.mark.parametrize("kind, config, reason", ARCHITECTURES, ids=[each[0] for each in ARCHITECTURES])
+def test_beams_read_a_shared_opening_once_and_give_the_same_answers(kind, config, reason):
+    # Capped logits are so close that rounding decides between beams.
+    config = {name: value for name, value in config.items() if name != "final_logit_softcapping"}
+    model, prompts = lively(kind, **config), [*PROMPTS[:3], "Ящик? " * 9]
+    with patch.object(generation, "shared_prefix", wraps=generation.shared_prefix) as shared:
+        assert_same_answers(model, prompts, packed=False, num_beams=2)
+    assert shared.called == (not reason)
+
+
+@pytest.mark.parametrize("load_in_4bit", [False, True])
+def test_adapters_match(load_in_4bit):
+    name = save_tiny_model("model", "qwen2", initializer_range=0.3)
+    model = with_lora(load_in(name, load_in_4bit=load_in_4bit), dropout=0.5)
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(weight)
+    assert_same_loss(model)
+    assert_same_answers(model.train())
+    assert_same_answers(model, packed=False, num_beams=3)
+    assert model.training and not any("forward" in vars(layer) for layer in model.modules())
+
+
+def test_16_bits_stay_close_to_fp32():
+    model, tokenizer = lively(), tiny_tokenizer()
+    loss, answers = held_out_loss(model, EXAMPLES), generate(model, tokenizer, PROMPTS, max_new_tokens=2)
+    with patch.object(generation, "decode_packed", wraps=generation.decode_packed) as rows:
+        narrow = generate(model.bfloat16(), tokenizer, PROMPTS, max_new_tokens=2)
+    assert rows.called and held_out_loss(model, EXAMPLES) == pytest.approx(loss, abs=0.02)
+    same = sum(ours == theirs for ours, theirs in zip(narrow, answers, strict=True))
+    assert same >= 4  # near ties may flip
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_answers_that_end_at_different_times_leave_the_others_alone(seed, monkeypatch):
+    monkeypatch.setattr(_row_decoding, "_SPARE", 2)
+    chance, model = random.Random(seed), lively()
+    model.generation_config.eos_token_id = chance.sample(range(600), 40)
+    prompts = chance.choices(PROMPTS, k=3) + ["la " * chance.randint(0, 400) + "?" for _ in range(6)]
+    answers = assert_same_answers(model, prompts, max_new_tokens=10, batch_size=chance.randint(4, 9))
+    assert {answer.stopped for answer in answers} == {False, True}
+
+
+def test_a_long_opening_is_kept_once_and_takes_no_room_from_the_batch(monkeypatch):
+    monkeypatch.setattr(_row_decoding, "_SPARE", 2)
+    monkeypatch.setattr(generation, "MOST_PROMPT_TOKENS_IN_A_BATCH", 1200)
+    model, prompts = lively(), ["la " * 200 + prompt for prompt in PROMPTS]
+    model.generation_config.eos_token_id = random.Random(0).sample(range(600), 40)
+    with patch.object(_row_decoding, "_Slots", wraps=_row_decoding._Slots) as slots:
+        assert_same_answers(model, prompts, max_new_tokens=10)
+    [(_, opening, _)] = (call.args for call in slots.call_args_list)
+    assert opening > 200
+
+
+def test_no_padding_and_no_ended_answer_is_computed(monkeypatch):
+    model, sizes, real = lively(), [], _row_decoding.logits_at
+    monkeypatch.setattr(
+        _row_decoding, "logits_at", lambda *args: sizes.append(args[1]["input_ids"].numel()) or real(*args)
+    )
+    with generation.attending_in_packs(model):
+        prompts = [[1, 2, 3], [1, 2, 4, 5], [1, 2, 6, 7, 8]]
+        _row_decoding.decode_packed(model, prompts, lambda prompt, answer: len(prompt + answer) == 6)
+    assert sizes == [2 + 1 + 2 + 3, 2, 1]
+
+
+def test_a_stop_that_is_plain_text_ends_the_answer():
+    model, tokenizer = lively(), tiny_tokenizer()
+    first = generate(model, tokenizer, PROMPTS[:1], max_new_tokens=8)[0].text
+    stop = next(letter for letter in first[2:] if letter.isascii() and letter.isalpha())
+    with patch.object(generation, "stop_options", return_value={"eos_token_id": [2], "stop_strings": [stop]}):
+        answers = assert_same_answers(model, max_new_tokens=8)
+    assert answers[0] == generation.Generation(first.partition(stop)[0].strip(), True)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_each_answer_may_fill_the_window(kind):
+    model = lively(kind, max_position_embeddings=36, head_dim=8)
+    assert_same_answers(model, PROMPTS[:4], max_new_tokens=10**9, packed=kind == "llama")
+
+
+def test_banned_tokens_stay_banned():
+    model = lively()
+    model.generation_config.suppress_tokens = list(range(3, 400))
+    assert_same_answers(model, packed=False)
+
+
+def test_a_models_sampling_settings_do_not_cost_it_the_rows():
+    model = lively()
+    vars(model.generation_config).update(do_sample=True, temperature=0.6, top_p=0.9, repetition_penalty=1.1)
+    assert_same_answers(model)
+
+
+def test_hooks_see_the_examples_and_nothing_else():
+    model, seen = lively(), []
+    with model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: seen.extend(ids[0].tolist())):
+        held_out_loss(model, EXAMPLES[2:4])
+    assert seen == [each["input_ids"] for each in EXAMPLES[2:4]]
+
+    assert_same_answers(add_depth_routers(model), packed=False)
+    with record_gates(model) as gates:
+        held_out_loss(model, EXAMPLES[2:4])
+    assert [each.shape for each in gates] == [(2, 11)]
+
+
+@pytest.mark.parametrize("recipe", ["full", "translation"])
+def test_a_run_is_measured_in_rows_before_and_after_training(recipe, tiny_llama):
+    pairs = [{"en": f"Crate {number}", "nl": f"Krat {number}"} for number in range(6)]
+    languages = {"source_language": "en", "target_language": "nl"}
+    short = {"max_steps": 1, "max_new_tokens": 2, "activation_checkpointing": True, "device": "cpu"}
+    short |= {"num_beams": 1}
+    train = importlib.import_module(f"ft_notebooks.recipes.{recipe}").train
+    with patch.object(generation, "decode_packed", wraps=generation.decode_packed) as rows:
+        train(pairs[:4], eval_data=pairs[4:], model=tiny_llama, out="run", **languages, **short)
+    assert rows.call_count == 3  # before, prompted and after
+
+
+def test_threads_can_share_a_model():
+    model, jobs = lively(), [PROMPTS, PROMPTS[:1]] * 3
+
+    def answer(prompts):
+        return generate(model, tiny_tokenizer(), prompts, max_new_tokens=4)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer, jobs)) == [answer(PROMPTS), answer(PROMPTS[:1])] * 3

@@ -1,0 +1,145 @@
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+from tiny import tiny_tokenizer
+
+from ft_notebooks.data import sample_path
+from ft_notebooks.errors import InputError
+from ft_notebooks.generation import Generation
+from ft_notebooks.recipes.seq2seq._sponsors import (
+    SPONSOR_INSTRUCTION,
+    find_sponsors,
+    keyword_sponsors,
+    locate_sponsors,
+)
+from ft_notebooks.recipes.seq2seq._transcripts import read_transcript
+
+TEXT = "Hello all. Buy our tea. Please subscribe. Try our jam. Bye."
+MODEL = SimpleNamespace(config=SimpleNamespace(is_encoder_decoder=True))
+
+
+def marked(text, kind="SPONSOR"):
+    return f"START_{kind}_TOKEN {text} END_{kind}_TOKEN"
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        *(
+            (nothing, [])
+            for nothing in ["NO_SEGMENT_TOKEN", "", "None.", "Answer: no", "There is no advert."]
+        ),
+        (marked("Buy our tea."), ["Buy our tea."]),
+        (
+            f"{marked('Buy our tea.')} BETWEEN_SEGMENTS_TOKEN {marked('try our jam')}",
+            ["Buy our tea.", "Try our jam."],
+        ),
+        (
+            f"{marked('Please subscribe.', 'INTERACTION')} BETWEEN_SEGMENTS_TOKEN {marked('Try our jam.')}",
+            ["Try our jam."],
+        ),
+        (marked("Buy our tea.", "SELFPROMO"), []),
+        ("START_SPONSOR_TOKEN Buy our", ["Buy our"]),
+        ("Buy our tea. END_SPONSOR_TOKEN", ["Buy our tea."]),
+        ("Buy our tea.", ["Buy our tea."]),
+        (marked("Mattresses are cheap."), [None]),
+    ],
+)
+def test_reading_an_answer(answer, expected):
+    assert [span and span.text for span in locate_sponsors(answer, TEXT)] == expected
+
+
+def test_the_baseline_marks_nearby_words_when_there_is_no_punctuation():
+    [span] = keyword_sponsors("so " * 100 + "our sponsor is a tea shop " + "so " * 100)
+    assert "our sponsor is a tea shop" in span.text and len(span.text.split()) < 25
+    assert keyword_sponsors("The freezer has a postal code.") == keyword_sponsors("") == []
+
+
+@pytest.fixture
+def search(monkeypatch):
+    """`find_sponsors` with a stand-in model, by default one that quotes every run of words that start with "ad"."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = None
+
+    def quote_adverts(window):
+        reads = re.findall(r"\bad\d+(?: ad\d+)*", window)
+        return Generation(" BETWEEN_SEGMENTS_TOKEN ".join(map(marked, reads)) or "NO_SEGMENT_TOKEN", True)
+
+    def run(transcript, answer=quote_adverts, max_length=100):
+        def generate(model, tokenizer, prompts, **_):
+            assert all(len(tokenizer(prompt)["input_ids"]) <= max_length for prompt in prompts)
+            assert all(prompt.startswith(f"{SPONSOR_INSTRUCTION}\n\n") for prompt in prompts)
+            return [answer(prompt.partition("\n\n")[2]) for prompt in prompts]
+
+        monkeypatch.setattr("ft_notebooks.generation.generate", generate)
+        return find_sponsors(MODEL, tokenizer, transcript, max_length=max_length)
+
+    return run
+
+
+def test_reads_are_joined_across_windows_and_timed(search, tmp_path):
+    adverts = {*range(3), *range(200, 260), *range(595, 600)}  # the second is longer than a window
+    words = [f"ad{n}" if n in adverts else f"talk{n}" for n in range(600)]
+    clock = [f"00:{n // 60:02}:{n % 60:02},000" for n in range(601)]
+    srt = "".join(f"{n + 1}\n{clock[n]} --> {clock[n + 1]}\n{word}\n\n" for n, word in enumerate(words))
+    (tmp_path / "talk.srt").write_text(srt, encoding="utf-8")
+
+    timed, plain = search(tmp_path / "talk.srt"), search(" ".join(words))
+    assert timed == search(srt) and len(timed.windows) > 20 and not timed.unlocated
+    assert [(span.start_time, span.end_time) for span in timed.spans] == [(0, 3), (200, 260), (595, 600)]
+    assert [span.text.split() for span in plain.spans] == [words[:3], words[200:260], words[595:]]
+    assert {span.start_time for span in plain.spans} == {None}
+
+
+def test_inventions_and_unfinished_answers_are_reported(search, capsys):
+    result = search(TEXT, lambda window: Generation("START_SPONSOR_TOKEN Mattresses are cheap", False))
+    assert (result.spans, result.unlocated) == ([], ["Mattresses are cheap"])
+    printed = capsys.readouterr().out
+    assert "not in the transcript" in printed and "never ended" in printed
+
+
+def test_a_file_name_in_a_string_and_a_window_too_small_are_refused(search):
+    with pytest.raises(InputError, match="read_transcript"):
+        search("videos/my talk.srt")
+    with pytest.raises(InputError, match="holds no text"):
+        search(TEXT, max_length=5)
+
+
+def sample(split):
+    lines = sample_path(f"sponsor_{split}.jsonl").read_text(encoding="utf-8").splitlines()
+    return [json.loads(line) for line in lines]
+
+
+@pytest.mark.parametrize("split", ["train", "train_2", "test"])
+def test_the_sample_is_labelled_verbatim_and_has_every_kind_of_row(split):
+    kinds = set()
+    for row in sample(split):
+        text, spans = row["text"], locate_sponsors(row["extracted"], row["text"])
+        rebuilt = " BETWEEN_SEGMENTS_TOKEN ".join(marked(span.text) for span in spans)
+        assert row["extracted"] == (rebuilt or "NO_SEGMENT_TOKEN")
+        kinds |= {len(spans), *((span.start == 0, span.end == len(text)) for span in spans)}
+        if not spans:
+            kinds |= {word for word in ("sponsor", "code") if word in text}
+    assert kinds >= {0, 1, 2, "sponsor", "code", (True, False), (False, False), (False, True)}
+
+
+def test_held_out_brands_and_phrasings_are_not_in_the_training_rows():
+    def words(text):
+        return re.findall(r"\w+", text.lower())
+
+    def phrases(text):
+        return set(zip(*(words(text)[shift:] for shift in range(8)), strict=False))
+
+    training = " ".join(row["text"] for row in sample("train") + sample("train_2"))
+    held_out = [row["text"] for row in sample("test")] + [
+        read_transcript(sample_path("sponsor_episode.vtt")).text
+    ]
+    assert not phrases(training) & set().union(*map(phrases, held_out))
+    names = set(re.findall(r"(?<=[a-z,] )[A-Z][a-z]+", "\n".join(held_out))) - {
+        "Monday",
+        "March",
+        "June",
+    }
+    assert len(names) > 15 and not {name.lower() for name in names} & set(words(training))
