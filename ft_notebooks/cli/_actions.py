@@ -13,7 +13,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TextIO, cast
+from typing import IO, TYPE_CHECKING, Any, TextIO
 
 from ..errors import InputError, writing
 from ..recipes import RECIPES, early_part, find_recipe
@@ -34,7 +34,7 @@ def _named_recipe(name: str) -> "Recipe[Settings]":
 
     module, colon, attribute = name.partition(":")
     if not colon:
-        return cast("Recipe[Settings]", find_recipe(name))
+        return find_recipe(name)
     sys.path.append(os.getcwd())
     try:
         recipe = getattr(importlib.import_module(module), attribute)

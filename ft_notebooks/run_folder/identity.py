@@ -237,8 +237,8 @@ def stored_run(folder: Path, description: Description, settings: Settings) -> De
         changed = differences(identity_of(then, settings), identity_of(description, settings))
     if changed:
         raise InputError(
-            f"{folder} holds a run with different {changed}. To continue it, give only its folder as out= "
-            "(--out), and its data. For a new run, choose another folder with out= (--out), or delete this one."
+            f"{folder} holds a run with different {changed}. To continue it, give its folder as out= "
+            "(--out), and no other values than it began with. For a new run, choose another folder with out= (--out), or delete this one."
         )
     _refuse_changed_base(folder, stored, settings)
     return stored
@@ -285,7 +285,8 @@ def resumed_settings(
     began_as = stored.get("profile", {}).get("name")
     if stored["recipe"] != recipe or profile and began_as and profile != began_as:
         return None  # `stored_run` then says what differs
-    values = settings_in(stored, kind) | {"model": locate_base(stored, folder)}
+    values = settings_in(stored, kind)
+    values["model"] = locate_base(stored, folder)
     values["metrics"] = [name for name in values["metrics"] or () if name in (*METRIC_NAMES, "loss")] or None
     for name in ("data", "eval_data"):
         values[name] = given[name] if name in given else _source(name, values[name], folder)

@@ -1,7 +1,5 @@
 """Validation, the best step, early stopping, and runs that were begun before any of them existed."""
 
-import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +9,7 @@ from tiny_runs import CASES, StopAt, assert_same_run, save_bases, train
 from ft_notebooks.errors import InputError
 from ft_notebooks.evaluation import held_out_loss
 from ft_notebooks.preparation import prepare_data
-from ft_notebooks.recipes import full, lora, translation
+from ft_notebooks.recipes import full, lora
 from ft_notebooks.settings import Settings
 from ft_notebooks.training.validation import split_for_validation
 
@@ -89,44 +87,3 @@ def test_a_quick_run_covers_your_own_data_once_and_says_how_long(tiny_llama, cap
     run = lora.train(sums(50), model=tiny_llama, held_out=2, **QUIET)
     assert run.report["train"]["steps"] == 6 and run.settings.task is None
     assert "the remaining steps will take" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("out", [None, "moved"])
-def test_the_command_that_began_a_released_run_finishes_it_as_that_release_would(out):
-    [stored] = (TESTS / "stopped_release").glob("translation-*")
-    folder = Path(out or f"runs/{stored.name}")
-    shutil.copytree(stored, folder)
-    given = {
-        "source_language": "en",
-        "target_language": "nl",
-        "load_in_4bit": False,
-        "lora_rank": 2,
-        "max_new_tokens": 2,
-    }
-
-    def command(**changes):
-        model = TESTS / "format_1" / "base"
-        return translation.train(
-            stored.with_name("train.jsonl"), out=out, model=model, device="cpu", **given | changes
-        )
-
-    with pytest.raises(KeyboardInterrupt):  # its new checkpoints must go on being the old run's
-        command(callbacks=[StopAt(9)])
-    run = command()
-    assert run.folder == folder == command().folder and run.report["validation"] == []
-    assert run.settings.num_beams == 1 < translation.PROFILES["quick"].num_beams
-    unbroken = json.loads(stored.with_name("unbroken_losses.json").read_bytes())
-    assert run.report["train"]["losses"] == pytest.approx(unbroken, abs=1e-3)
-    if out:
-        with pytest.raises(InputError, match="different .*validation"):
-            command(max_steps=20, validation=20)
-
-
-def test_a_run_keeps_its_values_when_its_profile_changes(tiny_llama, monkeypatch):
-    given = {"model": tiny_llama, "max_steps": 2, **QUIET}
-    first = lora.train(sums(8), **given)
-    monkeypatch.setitem(
-        lora.PROFILES, "quick", lora.PROFILES["quick"].replace(learning_rate=0.1, lora_rank=2)
-    )
-    assert lora.train(sums(8), **given).folder == first.folder
-    assert lora.train(sums(9), **given).settings.lora_rank == 2

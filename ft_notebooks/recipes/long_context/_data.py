@@ -166,7 +166,7 @@ def _cache_entry(checker: Checker, loaded: LoadedData, settings: LongContextSett
         settings.train_on_prompts,
     ]
     digest = hashlib.sha256(json.dumps(facts, default=str).encode())
-    for module in ("checks", "templates", "_chat/turns", "_chat/probe", "_chat/literal"):
+    for module in ("checks/__init__", "templates/__init__", "templates/turns"):
         digest.update((package / f"{module}.py").read_bytes())
     root = Path(settings.cache_dir or datasets_config.HF_DATASETS_CACHE).expanduser()
     return root / "ft-notebooks-prepared" / digest.hexdigest()[:24]

@@ -27,6 +27,7 @@ from ...adapters import load_adapter
 from ...errors import InputError
 from ...models import load_model
 from ...preparation import PreparedData
+from ...qlora import nf4_config
 from .early import LongContextSettings, _choose_backend
 from ...runtime import Runtime, detect_runtime
 from ...runtime.hub import explained, load_config
@@ -169,7 +170,6 @@ def _checkpointing(settings: LongContextSettings) -> str | bool:
 
 def _access(settings: LongContextSettings) -> dict[str, Any]:
     return {
-        "load_in_4bit": settings.load_in_4bit,
         "revision": settings.revision,
         "trust_remote_code": settings.trust_remote_code,
         "cache_dir": settings.cache_dir and os.path.expanduser(settings.cache_dir),
@@ -191,6 +191,7 @@ def _load_with_unsloth(
             use_gradient_checkpointing=_checkpointing(settings),
             use_exact_model_name=True,  # or it may swap in an upload of its own, which the saved run would lack
             token=get_token(),
+            load_in_4bit=settings.load_in_4bit,
             **_access(settings),
         )
     model.config.max_position_embeddings = window
@@ -208,6 +209,9 @@ def load_with_rope(
         model = _load_with_unsloth(settings, parameters, window)
     else:
         changes: dict[str, Any] = {"rope_parameters": dict(parameters), "max_position_embeddings": window}
+        changes["quantization_config"] = (
+            nf4_config(_runtime(settings).dtype) if settings.load_in_4bit else None
+        )
         model = load_model(settings.model, runtime=_runtime(settings), **_access(settings), **changes)
     model.loaded_by = chosen
     check_rope(model, parameters)
