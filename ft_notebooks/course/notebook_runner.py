@@ -59,7 +59,7 @@ def _with_solutions(notebook: NotebookNode, cells: Sequence[NotebookNode]) -> li
         elif solution := re.search(
             r"<summary>Solution</summary>.*?```python\n(.*?)```", cell.source, re.DOTALL
         ):
-            [name] = re.findall(r"^@check\ndef (\w+)", last, re.MULTILINE)
+            [name] = re.findall(r"^@[\w.]*check\ndef (\w+)", last, re.MULTILINE)
             runnable += map(new_code_cell, [solution[1], f"{last}\nassert {name} == 'Right.', {name}"])
     return runnable
 
