@@ -8,6 +8,7 @@ ROOT = Path(__file__).resolve().parents[1]
 NBS = ROOT / "nbs"
 NOTEBOOKS = sorted(path for path in NBS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 LESSONS = [path for path in NOTEBOOKS if path.parent.name == "lessons"]
+API = [path for path in NOTEBOOKS if path.is_relative_to(NBS / "api")]
 
 
 def cells(path):

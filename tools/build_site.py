@@ -1,12 +1,11 @@
 """Build the site into _docs/, and fail if a link within it leads nowhere. Needs Quarto on the PATH.
 
 `nbdev-docs` runs in a copy of the project that holds only the pages of nbs/sidebar.yml. That leaves out
-the notebooks of private modules, which are half of the pages, and leaves the checkout untouched.
+the notebooks that only maintainers read, and leaves the checkout untouched.
 """
 
 import argparse
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -17,8 +16,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from finish_site import add_ways_to_run, index_names, repository, with_source
-
-ROOT = Path(__file__).resolve().parents[1]
+from site_pages import NBS, PAGES, ROOT
 
 
 class Page(HTMLParser):
@@ -56,13 +54,12 @@ def broken_links(site: Path) -> list[str]:
 
 
 def copy_project(copy: Path, repo: str | None) -> None:
-    notebooks = ROOT / "nbs"
     skipped = shutil.ignore_patterns("*.ipynb", "_quarto.yml", "__pycache__", ".*")
-    for name in ("nbs", "ft_notebooks"):
+    for name in ("nbs", "ft_notebooks", "tools"):
         shutil.copytree(ROOT / name, copy / name, ignore=skipped)
-    for page in re.findall(r"\S+\.ipynb", (notebooks / "sidebar.yml").read_text(encoding="utf-8")):
-        text = with_source((notebooks / page).read_text(encoding="utf-8"), repo)
-        (copy / "nbs" / page).write_text(text, encoding="utf-8")
+    for page in PAGES:
+        text = with_source(page.read_text(encoding="utf-8"), repo)
+        (copy / page.relative_to(ROOT)).write_text(text, encoding="utf-8")
     shutil.copy(ROOT / "pyproject.toml", copy)
     shutil.copy(ROOT / "_quarto.yml", copy / "nbs")  # the link to it is a plain file in a Windows clone
 
@@ -80,11 +77,12 @@ def main() -> int:
         copy = Path(scratch)
         copy_project(copy, repo)
         nbdev_docs = Path(sysconfig.get_path("scripts"), "nbdev-docs")
-        if subprocess.call([nbdev_docs], cwd=copy, env={**os.environ, "PYTHONPATH": scratch}):
+        search_path = os.pathsep.join([scratch, str(copy / "tools")])
+        if subprocess.call([nbdev_docs], cwd=copy, env={**os.environ, "PYTHONPATH": search_path}):
             return 1
         shutil.rmtree(out, ignore_errors=True)
         shutil.move(copy / "_docs", out)
-    add_ways_to_run(out, sorted((ROOT / "nbs" / "lessons").glob("*.ipynb")), repo)
+    add_ways_to_run(out, sorted((NBS / "lessons").glob("*.ipynb")), repo)
     index_names(out)
     broken = broken_links(out)
     print(*broken, f"The site is in {out}, with {len(broken)} broken links.", sep="\n")

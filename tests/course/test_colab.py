@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from saved_notebooks import LESSONS, code_cells, colab_cell
 
-from ft_notebooks import course as _colab
+from ft_notebooks import course
 from ft_notebooks.course import start_lesson
 from ft_notebooks.errors import InputError
 
@@ -57,7 +57,7 @@ def colab(monkeypatch, tmp_path, pip):
     monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "google.colab.userdata", userdata)
     monkeypatch.setitem(sys.modules, "google.colab.drive", SimpleNamespace(mount=state.mounted.append))
-    monkeypatch.setattr(_colab, "_DRIVE", tmp_path / "drive")
+    monkeypatch.setattr(course, "_DRIVE", tmp_path / "drive")
     monkeypatch.setenv("HF_TOKEN", "")
     return state
 

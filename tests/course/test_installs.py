@@ -25,7 +25,7 @@ from saved_notebooks import LESSONS, ROOT, code_cells, colab_cell
 from tiny import SMOL
 
 OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-FOR_CONTRIBUTORS = {"notebook_runner.py", "site_pages.py"}  # these use the nbdev extra
+FOR_CONTRIBUTORS = "notebook_runner.py"  # it uses the nbdev extra
 
 
 def declared(section, name):
@@ -56,9 +56,9 @@ def test_whatever_is_imported_is_a_declared_requirement():
         "nbdev"
     }
     sources = {
-        path.name: path.read_text(encoding="utf-8")
+        str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
         for path in (ROOT / "ft_notebooks").rglob("*.py")
-        if path.name not in FOR_CONTRIBUTORS
+        if path.name != FOR_CONTRIBUTORS
     }
     sources |= {path.name: "\n".join(code_cells(path)) for path in LESSONS}
     found = {name: undeclared_imports(source, requirements, providers) for name, source in sources.items()}

@@ -1,13 +1,15 @@
 """What a learner meets: the checks, the stop button and the diagrams."""
 
+import io
 import os
 
 import matplotlib.pyplot as plt
 import pytest
+from draw_diagrams import DIAGRAMS, FOLDER, picture
+from PIL import Image
 from saved_notebooks import LESSONS, code_cells
 
 from ft_notebooks.course import check, diagram, start_lesson
-from ft_notebooks.course._diagrams import DIAGRAMS
 from ft_notebooks.errors import InputError
 
 
@@ -48,12 +50,23 @@ def test_a_stop_or_bad_input_gives_advice_and_still_fails_the_cell(
 @pytest.mark.parametrize("name", DIAGRAMS)
 def test_a_diagram_is_used_has_its_own_ground_and_holds_its_words(name):
     assert any(f'diagram("{name}")' in cell for path in LESSONS for cell in code_cells(path))
-    diagram(name)
+    DIAGRAMS[name]()
     figure = plt.gcf()
     figure.draw_without_rendering()
     corners = [each.get_window_extent().corners() for each in figure.axes[0].texts if each.get_text()]
     assert figure.get_facecolor()[3] == 1 and all(figure.bbox.count_contains(each) == 4 for each in corners)
     plt.close(figure)
+
+
+@pytest.mark.parametrize("name", DIAGRAMS)
+def test_a_diagram_is_shown_from_a_small_file_of_the_size_that_the_script_draws(name, monkeypatch):
+    shown = []
+    monkeypatch.setattr(pytest.importorskip("IPython.display"), "display", shown.append)
+    diagram(name)
+    [image] = shown
+    assert "image/png" in image._repr_mimebundle_()[0] and len(image.data) < 20_000
+    assert Image.open(io.BytesIO(image.data)).size == picture(name).size
+    assert len(list(FOLDER.iterdir())) == len(DIAGRAMS)
 
 
 def test_an_unknown_diagram_names_the_others():

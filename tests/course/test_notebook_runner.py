@@ -97,9 +97,9 @@ def test_a_short_lesson_runs_every_cell_without_the_asserts_on_results(tmp_path,
 @pytest.mark.slow
 def test_a_solution_is_run_and_checked_but_not_saved(tmp_path, capsys):
     lesson = tmp_path / "lessons" / "a.ipynb"
-    check = "@check\ndef exercise_1(answer):\n    assert answer == 42, 'it is 42.'"
+    check = "@ft.course.check\ndef exercise_1(answer):\n    assert answer == 42, 'it is 42.'"
     for answer in (42, 41):
-        write(lesson, "from ft_notebooks.course import check", "# Your answer", check)
+        write(lesson, "import ft_notebooks as ft", "# Your answer", check)
         notebook = nbformat.read(lesson, 4)
         solution = f"<details><summary>Solution</summary>\n\n```python\nanswer = {answer}\n```\n</details>"
         notebook.cells.append(nbformat.v4.new_markdown_cell(solution))

@@ -7,13 +7,22 @@ import subprocess
 import sys
 
 import pytest
-from saved_notebooks import LESSONS, NBS, NOTEBOOKS, ROOT, cells, code_cells, colab_cell, prose
+from saved_notebooks import API, LESSONS, NBS, NOTEBOOKS, ROOT, cells, code_cells, colab_cell, prose
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+each_api_notebook = pytest.mark.parametrize("path", API, ids=lambda path: f"{path.parent.name}-{path.stem}")
 
-
-RECIPE_LESSONS = [path for path in LESSONS if any("#| default_exp" in cell for cell in code_cells(path))]
+RECIPE_OF = {
+    "first_fine_tune": "lora",
+    "full_fine_tuning": "full",
+    "qlora_translation": "translation",
+    "seq2seq": "seq2seq",
+    "long_context": "long_context",
+    "router": "router",
+    "preferences": "preference",
+}
+RECIPE_LESSONS = [path for path in LESSONS if path.stem.partition("_")[2] in RECIPE_OF]
 each_recipe_lesson = pytest.mark.parametrize("path", RECIPE_LESSONS, ids=lambda path: path.stem)
 
 
@@ -74,7 +83,7 @@ def test_one_line_picks_the_profile(path):
 def test_lessons_have_a_trap_references_and_solved_exercises(path):
     assert re.search(r"^## The trap.*^## References$.*^## Exercises$", prose(path), re.M | re.S)
     questions = re.findall(r"^\*\*\d\.", prose(path).partition("\n## Exercises\n")[2], re.M)
-    checks = [cell for cell in code_cells(path) if cell.startswith("@check")]
+    checks = [cell for cell in code_cells(path) if cell.startswith("@ft.course.check")]
     assert (
         len(questions) == code_cells(path).count("# Your answer") == len(checks) == len(solutions(path)) > 1
     )
@@ -106,12 +115,53 @@ def test_lessons_import_nothing_private_and_delete_no_name(path):
     assert not any(isinstance(node, ast.Delete) for node in nodes)  # or its cell could not run twice
 
 
+def imported_from_the_package(code):
+    """The dotted path of each thing that `code` imports from ft_notebooks."""
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            paths = [origin + each.name for each in node.names]
+            yield from (each for each in paths if each.partition(".")[0] == "ft_notebooks")
+
+
+@each_lesson
+def test_lessons_import_only_the_root_and_their_own_recipe(path):
+    # A lesson with no recipe of its own works with lora.
+    own = f"ft_notebooks.recipes.{RECIPE_OF.get(path.stem.partition('_')[2], 'lora')}"
+    snippets = re.findall(r"```python\n(.*?)```", prose(path), re.S)
+    imported = {each for code in code_cells(path) + snippets for each in imported_from_the_package(code)}
+    assert {each for each in imported if not f"{each}.".startswith(f"{own}.")} == {"ft_notebooks"}
+
+
+def most_lines(cell):
+    """A cell that holds one class or one table of values cannot be split, and may be longer."""
+    body = ast.parse(cell).body
+    return 80 if len(body) == 1 and isinstance(body[0], ast.ClassDef | ast.Assign | ast.AnnAssign) else 50
+
+
+@each_api_notebook
+def test_api_cells_fit_a_screen(path):
+    code = [re.sub(r"^#\|.*\n", "", cell, flags=re.M) for cell in code_cells(path)]
+    lengths = [(len(cell.splitlines()), most_lines(cell), cell.partition("\n")[0]) for cell in code]
+    assert [(length, start) for length, most, start in lengths if length > most] == []
+
+
+@each_api_notebook
+def test_api_notebooks_have_a_title_a_summary_prose_and_an_example(path):
+    title, *rest = ["".join(cell["source"]) for cell in cells(path) if cell["cell_type"] == "markdown"]
+    assert re.fullmatch(r"# .+\n\n> .+", title.strip())
+    assert len(re.sub(r"^#.*", "", "\n".join(rest), flags=re.M).split()) >= 15
+    shown = [ast.parse(cell).body for cell in code_cells(path) if not cell.startswith("#|")]
+    runs = any(not isinstance(node, ast.Import | ast.ImportFrom) for body in shown for node in body)
+    assert runs or "```python" in prose(path)  # test_examples.py runs those that train
+
+
 @each_recipe_lesson
 def test_a_recipe_lesson_has_the_whole_job_in_one_cell_of_library_calls(path):
     [cell] = [cell for cell in code_cells(path) if "trainer.train()" in cell]
     most = 50 if "if UNSLOTH:" in cell else 40  # that one loads the model in two ways
-    assert (
-        25 <= len([line for line in cell.splitlines() if line.strip()]) <= most and "ft_notebooks" not in cell
+    assert 25 <= len([line for line in cell.splitlines() if line.strip()]) <= most and not re.search(
+        r"ft_notebooks|\bft\.", cell
     )
     assert any("allclose(ours, plain_losses" in cell for cell in code_cells(path))
 

@@ -7,15 +7,59 @@ import subprocess
 
 import finish_site
 import pytest
+import site_pages
 from build_site import broken_links
-from saved_notebooks import LESSONS, NBS, NOTEBOOKS, code_cells, prose
+from saved_notebooks import API, LESSONS, NBS, NOTEBOOKS, code_cells, prose
+from site_pages import PAGES
 
-PAGES = [NBS / name for name in re.findall(r"\S+\.ipynb", (NBS / "sidebar.yml").read_text(encoding="utf-8"))]
+import ft_notebooks as ft
+from ft_notebooks.recipes import RECIPES
 
 
-def test_the_sidebar_lists_every_notebook_but_those_of_private_modules():
-    private = re.compile(r"^#\| default_exp (\w+\.)*_", re.M)
-    assert sorted(PAGES) == [path for path in NOTEBOOKS if not any(map(private.search, code_cells(path)))]
+def test_the_sidebar_lists_every_lesson_guide_and_recipe_and_no_private_module():
+    assert set(NOTEBOOKS) - set(API) <= set(PAGES) <= set(NOTEBOOKS) and len(set(PAGES)) == len(PAGES)
+    modules = site_pages.modules_with_a_page()
+    assert {f"ft_notebooks.recipes.{name.replace('-', '_')}" for name in RECIPES} <= modules
+    assert [module for module in modules if "._" in module] == []
+
+
+def reference(page):
+    return [each for cell in code_cells(page) for each in site_pages.entries_of(cell, page)]
+
+
+def test_every_function_and_class_of_the_root_has_an_entry():
+    listed = {each.node.name for page in PAGES if page in API for each in reference(page)}
+    assert set(ft.__all__) - listed == {"adapters", "course"}  # which are modules
+
+
+def test_an_entry_has_the_signature_and_the_docstring_and_nothing_private():
+    cell = '#| export\ndef double(x: int) -> int:\n    """Twice `x`."""\n    return 2 * x\n\ndef _own(): ...'
+    entry = site_pages.as_reference(cell, NBS / "api" / "errors.ipynb")
+    assert "def double(x: int) -> int\n" in entry and "Twice `x`." in entry
+    assert "return" not in entry and "_own" not in entry
+    assert "| `lora_rank` | `16` |" in site_pages.settings_table("ft_notebooks.settings", "LoraSettings")
+
+
+def test_a_class_lists_the_methods_of_its_private_bases():
+    entry = site_pages.entry(*site_pages.find_definition("ft_notebooks", "Run"))
+    assert "class Run\n" in entry
+    assert all(entry.count(f"#### Run.{name} ") == 1 for name in ("generate", "evaluate", "before", "export"))
+
+
+def test_a_recipes_page_lists_the_names_that_it_passes_on():
+    page = NBS / "api" / "recipes" / "long_context" / "long_context.ipynb"
+    assert {"import_unsloth", "extended_rope"} <= {each.node.name for each in reference(page)}
+
+
+def test_a_name_is_linked_once_and_only_in_prose():
+    text = "[`a_b`](x)\n```\n`a_b`\n```\n`c` and `a_b` and `a_b`"
+    linked = site_pages.linked(text, {"a_b": "p.html#a_b"})
+    assert linked == text.replace("and `a_b` and", "and [`a_b`](/p.html#a_b) and")
+    assert site_pages.linked("`ft.a_b`", {"a_b": "p.html#a_b"}) == "[`ft.a_b`](/p.html#a_b)"
+    addresses = site_pages.addresses()
+    assert addresses["load_run"] == "api/runs.html#load_run" and "train" not in addresses
+    assert addresses["load_data"] == "api/data/data.html#load_data"  # of a package's __init__
+    assert "load_base" not in addresses  # which several recipes have
 
 
 def test_pages_link_only_to_notebooks_that_are_on_the_site():
