@@ -2,8 +2,8 @@
 
     python benchmarks/evaluation_speed.py FILE
 
-The model has LoRA adapters, as after training, or with --examples none and a long shared opening, as the prompted
-rival has. Both sides get the same batches of prompts, and take turns.
+The model has LoRA adapters, as after training, or with --examples none and a long shared prefix, as the few-shot
+baseline has. Both sides get the same batches of prompts, and take turns.
 """
 
 import argparse

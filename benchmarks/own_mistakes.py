@@ -62,14 +62,14 @@ def main() -> None:
         }
         spent = finding + seconds_in_steps(runs["pairs, sft_weight=1"])
         steps = round(spent / seconds_in_steps(first) * options.steps)
-        rival = lora.train(
+        baseline = lora.train(
             options.train, out=folder / "more", max_steps=steps, seed=1, profile="quick", **further
         )
         print(f"{len(pairs)} pairs, found in {finding:.0f} s, and {spent:.0f} s with their training.")
-        print(f"{steps} further supervised steps took {seconds_in_steps(rival):.0f} s.")
+        print(f"{steps} further supervised steps took {seconds_in_steps(baseline):.0f} s.")
         scoring = {"max_eval_rows": options.test_rows, "seed": 0, "metrics": ["exact_match"]}
         scores = {}
-        for name, run in ({"further supervised steps": rival, "first run": first} | runs).items():
+        for name, run in ({"further supervised steps": baseline, "first run": first} | runs).items():
             scores[name] = run.evaluate(options.test, **scoring)
             low, high = Comparison(scores["further supervised steps"], scores[name]).intervals["exact_match"]
             figures = scores[name].metrics

@@ -9,18 +9,16 @@ each trial in a new process. Every pair is new, so both sides compute its refere
 import argparse
 import random
 import statistics
-import sys
 import tempfile
-import time
 from dataclasses import replace
 
 import torch
 from datasets import Dataset
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 from trl import DPOConfig
 
 from ft_notebooks._internals.trainers import EncodedDPOTrainer
-from ft_notebooks.cli.speed import Peer, apart, peak_bytes
+from ft_notebooks.cli.speed import IN_ORDER, Peer, apart, timed
 from ft_notebooks.models import load_model
 from ft_notebooks.preparation import PreparedData
 from ft_notebooks.recipes.preference import PROFILES, make_trainer
@@ -57,20 +55,7 @@ def trainer_for(settings: PreferenceSettings, data: PreparedData, folder: str, p
         pairs.append(
             {"prompt_ids": ids[:at], "chosen_ids": ids[at:], "rejected_ids": rejected["input_ids"][at:]}
         )
-    newer = hasattr(DPOConfig, "activation_checkpointing")
-    config = DPOConfig(
-        folder,
-        max_steps=settings.max_steps,
-        learning_rate=settings.learning_rate,
-        per_device_train_batch_size=peer.micro_batch,
-        gradient_accumulation_steps=settings.batch_size // peer.micro_batch,
-        bf16=peer.precision == "bf16",
-        fp16=peer.precision == "fp16",
-        use_cpu=runtime.device == "cpu",
-        max_length=None,
-        **{"activation_checkpointing" if newer else "gradient_checkpointing": False},
-        **{"report_to": "none", "disable_tqdm": True, "logging_steps": 1, **(settings.trainer_args or {})},
-    )
+    config = DPOConfig(folder, **peer.arguments(settings, model), max_length=None)
     return EncodedDPOTrainer(
         model, args=config, train_dataset=Dataset.from_list(pairs), processing_class=data.tokenizer
     )
@@ -78,24 +63,12 @@ def trainer_for(settings: PreferenceSettings, data: PreparedData, folder: str, p
 
 def trial(settings: PreferenceSettings, peer: Peer | None) -> tuple[float, float, float]:
     """Tokens a second after the first step, peak GB, and the last step's loss."""
-    sys.stdout, moments = sys.stderr, []
-
-    class Clock(TrainerCallback):  # type: ignore[misc]
-        def on_step_begin(self, *_: object, **__: object) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            moments.append(time.perf_counter())
-
-        on_step_end = on_step_begin
-
     data = some_steps(settings)
     with tempfile.TemporaryDirectory() as folder:
         trainer = trainer_for(settings, data, folder, peer)
-        trainer.add_callback(Clock())
-        trainer.train()
-    tokens = sum(list(data.train["tokens"])[2 * settings.batch_size :])
+        result = timed(trainer, sum(list(data.train["tokens"])[2 * settings.batch_size :]))
     loss = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1]
-    return tokens / (sum(moments[3::2]) - sum(moments[2::2])), peak_bytes() / 1e9, loss
+    return result.tokens_per_second, result.peak_gb, loss
 
 
 def best_peer(settings: PreferenceSettings) -> Peer:
@@ -141,7 +114,7 @@ def main() -> None:
         lora_alpha=64,
         micro_batch_tokens=PROFILES["quick"].micro_batch_tokens,
         validation=0,
-        trainer_args={"save_strategy": "no", "train_sampling_strategy": "sequential"},
+        trainer_args=IN_ORDER,
     )
     peer = (
         Peer(options.peer[0], options.peer[1], int(options.peer[2])) if options.peer else best_peer(settings)

@@ -1,4 +1,4 @@
-"""Training speed, peak memory and held-out loss beside TRL at its best, on the same encoded rows.
+"""Training speed, peak memory and held-out loss beside TRL at its best, on the same encoded examples.
 
     python benchmarks/training_speed.py FILE --method lora qlora full
 
@@ -12,11 +12,74 @@ import importlib.util
 import json
 import random
 import statistics
-import sys
+import tempfile
 import time
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from ft_notebooks.cli.speed import Peer, Result, Work, apart, load, trial
+import torch
+from datasets import Dataset
+
+import ft_notebooks as ft
+from ft_notebooks.cli.speed import Peer, Result, apart, load, timed, trainer_for
+
+if TYPE_CHECKING:  # Unsloth has to come before transformers, and each trial imports this file again
+    from transformers import PreTrainedModel, Trainer
+
+
+@dataclass(frozen=True)
+class Work:
+    """What every trainer is given. The first step warms up, and is not timed."""
+
+    method: str
+    steps: "list[list[ft.Example]]"
+    held_out: "list[ft.Example]"
+    settings: "ft.Settings"
+    encoder_decoder: bool
+
+    def tokens(self, steps: slice) -> int:
+        examples = [each for step in self.steps[steps] for each in step]
+        return sum(len(each["input_ids"]) + self.encoder_decoder * len(each["labels"]) for each in examples)
+
+
+def model_for(work: Work, peer: Peer | None) -> "PreTrainedModel":
+    from ft_notebooks.models import load_model
+
+    options: dict[str, Any] = {"dropout_rate": 0.0} if work.encoder_decoder else {}
+    if work.method == "qlora":
+        dtype = ft.detect_runtime(precision=(peer or work.settings).precision).dtype
+        options["quantization_config"] = ft.nf4_config(dtype)
+    if work.method != "full":
+        return load(work.settings, peer, **options)
+    if peer and peer.unsloth:
+        unsloth = importlib.import_module("unsloth").FastLanguageModel
+        return unsloth.from_pretrained(work.settings.model, load_in_4bit=False, full_finetuning=True)[0]
+    options |= {"attn_implementation": peer.attention} if peer else {}
+    return load_model(
+        work.settings.model, dtype=torch.float32, **options
+    )  # both sides keep fp32 master weights
+
+
+def trainer_of(work: Work, folder: str, peer: Peer | None) -> "Trainer":
+    from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
+
+    examples = Dataset.from_list([each for step in work.steps for each in step])
+    data, model = replace(ft.prepare_data(work.settings), train=examples), model_for(work, peer)
+    if peer and work.encoder_decoder:  # TRL has no trainer for these
+        arguments = Seq2SeqTrainingArguments(folder, **peer.arguments(work.settings, model))
+        columns = examples.select_columns(["input_ids", "labels"])
+        return Seq2SeqTrainer(model, arguments, DataCollatorForSeq2Seq(data.tokenizer), columns)
+    weights = [(weight, weight.data) for weight in model.parameters() if peer and weight.requires_grad]
+    trainer = trainer_for(model, data, work.settings, folder, peer)
+    for weight, values in weights:
+        weight.data = values  # TRL puts a 4-bit model's adapters in bf16; keep the precision equal
+    return trainer
+
+
+def trial(work: Work, peer: Peer | None) -> Result:
+    """Train once through `work`: with ft-notebooks if there is no `peer`."""
+    with tempfile.TemporaryDirectory() as folder:
+        return timed(trainer_of(work, folder, peer), work.tokens(slice(1, None)), work.held_out)
 
 
 @dataclass(frozen=True)
@@ -32,12 +95,9 @@ class Facts:
 
 def matrix_speed(precision: str) -> float:
     """The fastest that this hardware multiplies large matrices, in operations a second."""
-    import torch
-
     from ft_notebooks.models.fused import product
-    from ft_notebooks.runtime import detect_runtime
 
-    runtime, times = detect_runtime(precision=precision), []
+    runtime, times = ft.detect_runtime(precision=precision), []
     size, dtype = (
         8192 if runtime.device == "cuda" else 2048,
         torch.bfloat16 if runtime.bf16_products else runtime.dtype,
@@ -51,14 +111,7 @@ def matrix_speed(precision: str) -> float:
 
 
 def survey(options: argparse.Namespace) -> tuple[Work, Facts]:
-    sys.stdout = sys.stderr
-    import torch
-
     from ft_notebooks.batching import common_prefix
-    from ft_notebooks.preparation import prepare_data
-    from ft_notebooks.runtime import detect_runtime
-    from ft_notebooks.settings import Settings
-    from ft_notebooks.templates import Example
 
     given = {
         "batch_size": options.batch_size,
@@ -66,8 +119,8 @@ def survey(options: argparse.Namespace) -> tuple[Work, Facts]:
         "max_length": 512,
         "validation": 0,
     }
-    settings = Settings(model=options.model, data=options.file, allow_dropped=True, **given)
-    data, runtime = prepare_data(settings), detect_runtime(precision=options.precision)
+    settings = ft.Settings(model=options.model, data=options.file, allow_dropped=True, **given)
+    data, runtime = ft.prepare_data(settings), ft.detect_runtime(precision=options.precision)
     size, count = options.batch_size, (options.steps + 1) * options.batch_size
     chosen = [data.train[index] for index in random.Random(0).sample(range(len(data.train)), count)]
     chosen += list(data.held_out)[: options.held_out]
@@ -75,7 +128,7 @@ def survey(options: argparse.Namespace) -> tuple[Work, Facts]:
     columns = [
         {**each, "input_ids": each["input_ids"][cut:], "labels": each["labels"][cut:]} for each in chosen
     ]
-    examples: list[Example] = columns  # type: ignore[assignment]
+    examples: list[ft.Example] = columns  # type: ignore[assignment]
     steps = [
         sorted(examples[at : at + size], key=lambda each: -len(each["input_ids"]))
         for at in range(0, count, size)
@@ -84,11 +137,9 @@ def survey(options: argparse.Namespace) -> tuple[Work, Facts]:
         "data": list(data.train_rows.select_columns("messages"))[:4],
         "held_out": 1,
     }  # for the tokenizer
-    work = Work(
-        options.model, "lora", steps, examples[count:], settings.replace(**few_rows), data.encoder_decoder
-    )
+    work = Work("lora", steps, examples[count:], settings.replace(**few_rows), data.encoder_decoder)
     weights = dict.fromkeys(("encoder", "body", "encoder adapters", "body adapters"), 0)
-    for name, layer in (model := load(work, options.precision)).named_modules():
+    for name, layer in (model := model_for(work, None)).named_modules():
         if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings():
             weights[("encoder" if ".encoder." in name else "body") + " adapters" * ("lora_" in name)] += (
                 layer.weight.numel()
@@ -105,7 +156,7 @@ def flops_per_token(work: Work, weights: dict[str, int]) -> float:
     examples, full = [each for step in work.steps for each in step], work.method == "full"
     read = sum(len(each["input_ids"]) for each in examples)
     trained = sum(label >= 0 for each in examples for label in each["labels"])
-    passes = {"encoder": read, "body": trained if work.pairs else read, "head": trained}
+    passes = {"encoder": read, "body": trained if work.encoder_decoder else read, "head": trained}
     total = sum(
         tokens * (6 * weights[part] if full else 4 * weights[part] + 6 * weights.get(f"{part} adapters", 0))
         for part, tokens in passes.items()
@@ -128,7 +179,7 @@ def search(work: Work, facts: Facts, with_compile: bool) -> Peer:
 
     best = fastest(*(Peer(each) for each in facts.precisions), Peer(facts.precisions[0], "eager"))
     best = fastest(*(replace(best, micro_batch=size) for size in (2, work.settings.batch_size)))
-    if not work.pairs:
+    if not work.encoder_decoder:
         best = fastest(
             *(
                 replace(best, layout="packed", micro_batch=size)
@@ -139,14 +190,14 @@ def search(work: Work, facts: Facts, with_compile: bool) -> Peer:
 
 
 def compare(work: Work, facts: Facts, best: Peer, repeats: int) -> None:
-    rivals = {f"TRL, {best}": best, "ft-notebooks": None}
+    peers = {f"TRL, {best}": best, "ft-notebooks": None}
     if facts.on_gpu and importlib.util.find_spec("unsloth"):
-        rivals["Unsloth"] = replace(best, unsloth=True, compiled=False)
-    trials: dict[str, list[Result]] = {name: [] for name in rivals}
+        peers["Unsloth"] = replace(best, unsloth=True, compiled=False)
+    trials: dict[str, list[Result]] = {name: [] for name in peers}
     for turn in range(repeats):
-        for name, rival in rivals.items():
+        for name, peer in peers.items():
             measured = replace(work, held_out=[]) if turn else work  # every trial learns the same
-            trials[name].append(apart(trial, measured, rival, fresh=name == "Unsloth"))
+            trials[name].append(apart(trial, measured, peer, unsloth=name == "Unsloth"))
     speeds = {
         name: statistics.median(each.tokens_per_second for each in results)
         for name, results in trials.items()
@@ -181,9 +232,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--held-out", type=int, default=12, help="rows that the loss is measured on")
     parser.add_argument("--precision", default="auto", help="fp32 holds both sides to that")
-    parser.add_argument(
-        "--no-prefix", action="store_true", help="cut off the opening that all examples share"
-    )
+    parser.add_argument("--no-prefix", action="store_true", help="cut off the prefix that all examples share")
     parser.add_argument("--compile", action="store_true", help="also try torch.compile, which takes minutes")
     parser.add_argument(
         "--peer", nargs=4, metavar=("PRECISION", "ATTENTION", "MICRO_BATCH", "LAYOUT"), help="skip the search"

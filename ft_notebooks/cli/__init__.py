@@ -14,28 +14,18 @@ import sys
 import textwrap
 from collections.abc import Callable, Collection, Sequence
 from contextlib import redirect_stdout
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn, get_args, get_origin, get_type_hints
+from typing import Any, NoReturn, TextIO, get_args, get_origin, get_type_hints
 
-from .. import __version__
-from . import _actions as actions
-from ._actions import _named_recipe, _names_untrained_model
-from ..errors import InputError
-from ..recipes import RECIPES, early_part
+import ft_notebooks as ft
+from ..errors import InputError, writing
+from ..recipes import RECIPES, early_part, find_recipe
 from ..runtime.processes import is_main
-from ..settings import DataOptions, LoraSettings, Settings, plain_types
+from ..settings import DataOptions, LoraSettings, Settings, plain_types, with_config
 
 # %% ../../nbs/api/cli/cli.ipynb #7e24b26a
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break when a flag is added.
-        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See `{self.prog} --help`.")
-
-
 def _role_and_column(text: str) -> tuple[str, str]:
     role, equals, column = text.partition("=")
     if not equals:
@@ -64,7 +54,7 @@ def _flag_options(name: str, hint: object) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     return {"type": kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
 
-
+# %% ../../nbs/api/cli/cli.ipynb #a74b90f9
 def _shown(value: object) -> str:
     if isinstance(value, list | tuple):
         return " ".join(map(_shown, value))
@@ -72,204 +62,354 @@ def _shown(value: object) -> str:
     return textwrap.shorten(text, 70, placeholder=" ...")
 
 
-def _add_flags(
+def _add_setting_flags(
     parser: argparse.ArgumentParser,
-    settings: type[Settings],
-    only: Collection[str] = (),
-    preset: Settings | None = None,
+    kind: type[Settings],
+    only: Collection[str] | None,
+    preset: Settings | None,
 ) -> None:
     """A flag for each setting, or for `only` some. With a `preset`, the help gives its values."""
-    hints = get_type_hints(settings)
-    for each in fields(settings):
-        if each.name == "callbacks" or only and each.name not in only:  # callbacks exist only in Python
+    hints = get_type_hints(kind)
+    for each in fields(kind):
+        if each.name == "callbacks" or only is not None and each.name not in only:  # those need Python
             continue
         explanation = each.metadata.get("help", "")
         if (value := getattr(preset, each.name, None)) not in (None, (), []):
             explanation += f" (default: {_shown(value)})"
-        shown = argparse.SUPPRESS if each.name in settings.not_taken else explanation.replace("%", "%%")
-        parser.add_argument(
-            "--" + each.name.replace("_", "-"), help=shown, **_flag_options(each.name, hints[each.name])
+        shown = argparse.SUPPRESS if each.name in kind.not_taken else explanation.replace("%", "%%")
+        flag = "--" + each.name.replace("_", "-")
+        parser.add_argument(flag, help=shown, **_flag_options(each.name, hints[each.name]))
+
+# %% ../../nbs/api/cli/cli.ipynb #445020c1
+_Argument = tuple[str, dict[str, Any]]
+_Action = Callable[..., int | None]
+
+
+def _argument(name: str, metavar: str | None, help: str, **options: object) -> _Argument:
+    return name, {"metavar": metavar, "help": help, **options}
+
+
+def _switch(name: str, help: str, **options: object) -> _Argument:
+    return name, {"action": "store_true", "help": help, **options}
+
+
+@dataclass(frozen=True)
+class _Command:
+    name: str
+    summary: str
+    arguments: Sequence[_Argument]
+    settings: Collection[str] | None  # None for all that the recipe has
+    run: _Action  # gets standard output and the arguments; may return an exit status
+
+    def add_to(
+        self, parser: argparse.ArgumentParser, kind: type[Settings], preset: Settings | None = None
+    ) -> None:
+        for name, options in self.arguments:
+            parser.add_argument(name, **options)
+        _add_setting_flags(parser, kind if self.settings is None else Settings, self.settings, preset)
+
+
+def _command(
+    name: str, summary: str, *arguments: _Argument, settings: Collection[str] | None = ()
+) -> Callable[[_Action], _Command]:
+    return lambda run: _Command(name, summary, arguments, settings, run)
+
+
+_JSON = _switch("--json", "print one JSON object", dest="as_json", default=False)
+_FOLDER = _argument("folder", "DIR", "the run's folder")
+_PROFILE = _argument("--profile", None, "quick (the default), t4, full, or another that the recipe has")
+_CONFIG = _argument("--config", "FILE", "settings in TOML, YAML or JSON; flags overrule it")
+_NAMES = ", ".join(RECIPES)
+_RECIPE = _argument("recipe", None, f"{_NAMES}, or MODULE:NAME of your own; `RECIPE --help` lists its flags")
+
+_DATA_OPTIONS = {each.name for each in fields(DataOptions)}
+_READING = _DATA_OPTIONS | {"eval_data", "max_length", "max_target_length"}
+_LOADING = {"model", "trust_remote_code", "device"}
+_RUNNING = _LOADING | {"precision", "num_beams", "fast_path"}
+
+# %% ../../nbs/api/cli/cli.ipynb #b3199998
+def _named_recipe(name: str) -> "ft.Recipe[Settings]":
+    """One of the course's, or with MODULE:NAME the user's own."""
+    module, colon, attribute = name.partition(":")
+    if not colon:
+        return find_recipe(name)
+    sys.path.append(os.getcwd())
+    try:
+        recipe = getattr(import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot import the recipe {name} ({error}). Write it as MODULE:NAME.") from error
+    if not isinstance(recipe, ft.Recipe) or recipe.name in RECIPES:
+        raise InputError(f"{name} must be a Recipe with a name of its own.")
+    return recipe
+
+
+@_command(
+    "train",
+    "run a recipe, and compare the model before and after on held-out data",
+    _RECIPE,
+    _JSON,
+    _PROFILE,
+    _CONFIG,
+    _argument("--out", "DIR", "the run's folder; by default one under runs/"),
+    settings=None,
+)
+def _train(output: TextIO, recipe: str, as_json: bool, **settings: Any) -> None:
+    # One of the course's goes by its name, since `train` may have to import Unsloth before it.
+    run = ft.train(recipe=_named_recipe(recipe) if ":" in recipe else recipe, **settings)
+    if is_main():
+        print(json.dumps({"folder": str(run.folder), **run.report}) if as_json else f"\n{run}", file=output)
+
+
+@_command(
+    "plan",
+    "say how much memory a run needs, whether it fits, and what to change",
+    _RECIPE,
+    _JSON,
+    _PROFILE,
+    _CONFIG,
+    _argument("--memory-gb", "X", "plan for a GPU with this much memory", type=float),
+    settings=None,
+)
+def _plan(output: TextIO, recipe: str, as_json: bool, **settings: Any) -> None:
+    settings = with_config(settings)
+    settings.pop("out", None)
+    plan = ft.plan(_named_recipe(recipe), **settings)
+    print(json.dumps(plan.to_dict()) if as_json else plan, file=output)
+
+# %% ../../nbs/api/cli/cli.ipynb #4d1f6737
+@_command(
+    "check",
+    "show what would be trained, and what is wrong with the data",
+    _JSON,
+    _argument("files", "FILE", "files, folders or Hub data sets", nargs="+"),
+    settings=_READING
+    | _LOADING - {"device"}
+    | {"revision", "chat_template", "train_on_prompts", "new_tokens"},
+)
+def _check(output: TextIO, files: list[str], as_json: bool, **settings: Any) -> int:
+    report = ft.check_data(files, **settings)
+    if as_json:
+        report.write_json(output)
+    elif report.rows_kept:
+        with redirect_stdout(output):  # the viewer colours its text if this is a terminal
+            print(report)
+    if not report.rows_kept:
+        print(f"ft-notebooks: error: {report}", file=sys.stderr)
+    return 0 if report.rows_kept else 2
+
+# %% ../../nbs/api/cli/cli.ipynb #3f47a6fe
+def _print_metrics(output: TextIO, result: "ft.Evaluation", as_json: bool) -> None:
+    lines = [f"{name:<22}{value:9.3f}" for name, value in result.metrics.items()]
+    lines += [f"{name}: {note}" for name, note in result.notes.items()]
+    print(json.dumps(result.metrics) if as_json else "\n".join(lines), file=output)
+
+
+_RUN_OR_RECIPE = "the run's folder, or the name and flags of a recipe that can measure an untrained model"
+
+
+@_command(
+    "evaluate",
+    "reload a run and measure it",
+    _JSON,
+    _argument("folder", "DIR", _RUN_OR_RECIPE),
+    settings=_READING | _RUNNING | {"max_new_tokens", "max_eval_rows", "metrics"},
+)
+def _evaluate(
+    output: TextIO, folder: str, as_json: bool, eval_data: Sequence[str] = (), **settings: Any
+) -> None:
+    if not eval_data:
+        raise InputError("Say which rows to measure, with --eval-data.")
+    _print_metrics(output, ft.load_run(folder, **settings).evaluate(eval_data), as_json)
+
+
+@_command(
+    _evaluate.name,
+    _evaluate.summary,
+    *_evaluate.arguments,
+    _PROFILE,
+    _argument("--out", "DIR", "where the predictions and the metrics log go"),
+    settings=None,
+)
+def _evaluate_untrained(output: TextIO, folder: str, as_json: bool, **settings: Any) -> None:
+    if early := early_part(folder):
+        early.prepare_process(settings)
+    if not (measure := find_recipe(folder).evaluate_untrained):
+        raise InputError(
+            f"{folder} is a recipe that measures only its runs. Give the folder that `train` wrote."
         )
+    _print_metrics(output, measure(settings.pop("eval_data", None), **settings), as_json)
+
+# %% ../../nbs/api/cli/cli.ipynb #ef478b72
+def _taken(options: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names & options.keys()}
+
+
+_ANSWERING = _RUNNING | {"max_new_tokens", "system", "source_language", "target_language"}
+_SAMPLING = (
+    _argument("--temperature", "X", "above 0, sample instead of decoding greedily", type=float),
+    _argument("--top-p", "X", "sample from the likeliest tokens that add up to this", type=float),
+    _argument("--seed", "N", "seed of the sampling", type=int),
+)
+
+
+@_command(
+    "generate",
+    "answer a prompt with a run's model",
+    _FOLDER,
+    *_SAMPLING,
+    _argument("prompt", "PROMPT", "the text to answer or translate"),
+    _switch("--stream", "print the answer while it is written"),
+    settings=_ANSWERING,
+)
+def _generate(output: TextIO, folder: str, prompt: str, stream: bool = False, **options: Any) -> None:
+    from ft_notebooks.viewer import printable
+
+    run = ft.load_run(folder, **_taken(options, _RUNNING))
+    for piece in run.stream(prompt, **options) if stream else [run.generate(prompt, **options)]:
+        print(printable(piece) if output.isatty() else piece, end="", file=output, flush=True)
+    print(file=output)
+
+
+@_command("chat", "talk to a run's model", _FOLDER, *_SAMPLING, settings=_ANSWERING)
+def _chat(output: TextIO, folder: str, **options: Any) -> None:
+    run = ft.load_run(folder, **_taken(options, _RUNNING))
+    run.chat(**options).loop(output)
+
+# %% ../../nbs/api/cli/cli.ipynb #556652de
+@_command(
+    "predict",
+    "answer every row of a file",
+    _FOLDER,
+    _argument("--data", "FILE", "rows with prompts", nargs="+", required=True),
+    _argument("--out", "FILE", "a .csv, .tsv, .xlsx, .jsonl, .json or .parquet to write", required=True),
+    _switch("--overwrite", "replace that file if it exists"),
+    settings=_RUNNING | {"max_new_tokens"} | _DATA_OPTIONS - {"aligned", "translate", "preferences"},
+)
+def _predict(output: TextIO, folder: str, **options: Any) -> None:
+    run = ft.load_run(folder, **_taken(options, _RUNNING))
+    run.predict(**options)
+
+
+@_command(
+    "compare",
+    "set two runs side by side on the same rows, with intervals",
+    _JSON,
+    _argument("folders", "DIR", "the runs' folders", nargs=2),
+    settings=_READING | _LOADING - {"model"} | {"metrics", "max_eval_rows", "max_new_tokens"},
+)
+def _compare(output: TextIO, folders: list[str], as_json: bool, **options: Any) -> None:
+    loading = _taken(options, _LOADING)
+    first, second = (ft.load_run(folder, **loading) for folder in folders)
+    both = first.compare(second, **options)
+    figures = {"first": both.before.metrics, "second": both.after.metrics, "notes": both.after.notes}
+    judged = {"intervals": both.intervals, "verdicts": both.verdicts, "verdict": both.verdict}
+    print(json.dumps({"runs": folders, **figures, **judged}) if as_json else both, file=output)
+
+# %% ../../nbs/api/cli/cli.ipynb #1394cc50
+@_command(
+    "export",
+    "write a run's model for other tools, and verify what was written",
+    _JSON,
+    _FOLDER,
+    _argument("--out", "DIR", "the folder to write", required=True),
+    _argument("--format", None, "merged (the default), adapter or gguf"),
+    _argument("--precision", None, "how the weights are stored: auto, fp32, bf16 or fp16"),
+    _argument("--tolerance", "X", "the difference allowed, as a share of what training changed", type=float),
+    _argument("--quantize", "TYPE", "with gguf: a llama.cpp type, such as q8_0"),
+    _argument("--converter", "FILE", "llama.cpp's convert_hf_to_gguf.py, if not on PATH"),
+    _switch("--overwrite", "replace an earlier export"),
+    settings=_LOADING,
+)
+def _export(output: TextIO, folder: str, as_json: bool, **options: Any) -> None:
+    run = ft.load_run(folder, **_taken(options, _LOADING))
+    export = run.export(**options)
+    print(json.dumps(export.to_dict()) if as_json else export, file=output)
+
+# %% ../../nbs/api/cli/cli.ipynb #a159c09d
+@_command(
+    "gpu-check",
+    "train each recipe for a few steps on this machine's GPU",
+    _JSON,
+    _PROFILE,
+    _argument("recipes", "RECIPE", f"{_NAMES}; by default all", nargs="*"),
+    _switch("--random-weights", "need no network, and also time LoRA beside TRL"),
+    _argument("--memory-gb", "X", "use no more of the card than this", type=float),
+    _switch("--like-t4", "force fp16, no FlashAttention and 16 GB"),
+    _argument("--device", None, "cuda, mps, or cpu to try the check itself"),
+    _argument("--out", "FILE", "the report as JSON; gpu-check.json with --random-weights"),
+)
+def _check_gpu(output: TextIO, as_json: bool, out: str | None = None, **options: Any) -> int:
+    from ft_notebooks.cli._gpu_check import check_gpu
+
+    out = out or ("gpu-check.json" if options.get("random_weights") else None)
+    if out and (Path(out).is_dir() or not Path(out).absolute().parent.is_dir()):
+        raise InputError(f"{out} cannot be written. Give --out a file in a folder that exists.")
+    report = check_gpu(**options)
+    print(json.dumps(report.to_dict()) if as_json else report, file=output)
+    if out and report.checks:
+        with writing(Path(out), "Choose another file with --out."):
+            Path(out).write_text(json.dumps(report.to_dict(), indent=1), encoding="utf-8")
+        print(f"The report is in {out}.", file=sys.stderr)
+    return int(report.status == "failed")
+
+
+_COMMANDS = (_train, _plan, _check, _evaluate, _generate, _chat, _predict, _compare, _export, _check_gpu)
 
 # %% ../../nbs/api/cli/cli.ipynb #14a747ec
-_PROFILES = "quick (the default), t4, full, or another that the recipe has"
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
 
-
-def _add_json_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--json", dest="as_json", action="store_true", default=False, help="print one JSON object"
-    )
-
-
-def _add_run_flags(
-    parser: argparse.ArgumentParser, trains: bool, kind: type[Settings], preset: Settings | None = None
-) -> None:
-    """The flags that `train` and `plan` have beside the recipe's name."""
-    if trains:
-        parser.add_argument("--out", metavar="DIR", help="the run's folder; by default one under runs/")
-    else:
-        parser.add_argument(
-            "--memory-gb", type=float, metavar="X", help="plan for a GPU with this much memory"
-        )
-    parser.add_argument("--profile", help=_PROFILES)
-    parser.add_argument("--config", metavar="FILE", help="settings in TOML, YAML or JSON; flags overrule it")
-    _add_flags(parser, kind, preset=preset)
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
 class _RecipeHelp(argparse.Action):
     """After a recipe's name, `--help` lists that recipe's flags, with the values of its profile."""
 
     def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: object,
-        option_string: str | None = None,
+        self, parser: argparse.ArgumentParser, given: argparse.Namespace, *_: object, **__: object
     ) -> None:
-        if name := getattr(namespace, "recipe", None):
-            recipe, profile = _named_recipe(name), getattr(namespace, "profile", "quick")
-            preset, trains = recipe.profile(profile), parser.get_default("run") is actions.train
+        if name := getattr(given, "recipe", None):
+            recipe, profile = _named_recipe(name), getattr(given, "profile", "quick")
+            preset, flags = (
+                recipe.profile(profile),
+                replace(given.command, arguments=given.command.arguments[1:]),
+            )
             about = (
                 f"Defaults are those of the {profile} profile. Its profiles: {', '.join(recipe.profiles)}."
             )
             parser = _Parser(prog=f"{parser.prog} {name}", usage="%(prog)s [flags]", description=about)
-            _add_json_flag(parser)
-            _add_run_flags(parser, trains, type(preset), preset)
+            flags.add_to(parser, type(preset), preset)
         parser.print_help()
         parser.exit()
 
 
-def _parser(recipe_settings: type[Settings], *, untrained: bool = False) -> argparse.ArgumentParser:
+def _parser(commands: Sequence[_Command], kind: type[Settings]) -> argparse.ArgumentParser:
     parser = _Parser(prog="ft-notebooks", description="Fine-tune a language model, and prove that it worked.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(
-        run: Callable[..., int | None], summary: str, *, has_json: bool = True
-    ) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
-            run.__name__.replace("_", "-"), help=summary, description=summary, add_help=False
+    parser.add_argument("--version", action="version", version=ft.__version__)
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in commands:
+        sub = choices.add_parser(
+            command.name, help=command.summary, description=command.summary, add_help=False
         )
         sub.add_argument("-h", "--help", action=_RecipeHelp, nargs=0, help="show this help message and exit")
-        sub.set_defaults(run=run)
-        if has_json:
-            _add_json_flag(sub)
-        return sub
-
-    reading = {each.name for each in fields(DataOptions)} | {"eval_data", "max_length", "max_target_length"}
-    loading = {"model", "trust_remote_code"}
-    running = loading | {"device", "precision", "max_new_tokens", "num_beams", "fast_path"}
-
-    recipes = ", ".join(RECIPES)
-
-    train = command(actions.train, "run a recipe, and compare the model before and after on held-out data")
-
-    plan = command(actions.plan, "say how much memory a run needs, whether it fits, and what to change")
-
-    for sub in (train, plan):
-        sub.add_argument(
-            "recipe", help=f"{recipes}, or MODULE:NAME of your own; `RECIPE --help` lists its flags"
-        )
-        _add_run_flags(sub, sub is train, recipe_settings)
-
-    check = command(actions.check, "show what would be trained, and what is wrong with the data")
-    check.add_argument("files", nargs="+", metavar="FILE", help="files, folders or Hub data sets")
-    _add_flags(
-        check, Settings, reading | loading | {"revision", "chat_template", "train_on_prompts", "new_tokens"}
-    )
-
-    evaluate = command(actions.evaluate, "reload a run and measure it")
-    evaluate.add_argument(
-        "folder",
-        metavar="DIR",
-        help="the run's folder, or the name and flags of a recipe that can measure an untrained model",
-    )
-    if untrained:
-        evaluate.add_argument("--profile", help=_PROFILES)
-        evaluate.add_argument("--out", metavar="DIR", help="where the predictions and the metrics log go")
-        _add_flags(evaluate, recipe_settings)
-    else:
-        _add_flags(evaluate, Settings, reading | running | {"max_eval_rows", "metrics"})
-
-    generate = command(actions.generate, "answer a prompt with a run's model", has_json=False)
-    chat = command(actions.chat, "talk to a run's model", has_json=False)
-    for sub in (generate, chat):
-        sub.add_argument("folder", metavar="DIR", help="the run's folder")
-        sub.add_argument(
-            "--temperature", type=float, metavar="X", help="above 0, sample instead of decoding greedily"
-        )
-        sub.add_argument(
-            "--top-p", type=float, metavar="X", help="sample from the likeliest tokens that add up to this"
-        )
-        sub.add_argument("--seed", type=int, metavar="N", help="seed of the sampling")
-        _add_flags(sub, Settings, running | {"system", "source_language", "target_language"})
-    generate.add_argument("prompt", metavar="PROMPT", help="the text to answer or translate")
-    generate.add_argument("--stream", action="store_true", help="print the answer while it is written")
-
-    predict = command(actions.predict, "answer every row of a file", has_json=False)
-    predict.add_argument("folder", metavar="DIR", help="the run's folder")
-    predict.add_argument("--data", nargs="+", metavar="FILE", required=True, help="rows with prompts")
-    predict.add_argument(
-        "--out", metavar="FILE", required=True, help="a .csv, .tsv, .xlsx, .jsonl, .json or .parquet to write"
-    )
-    predict.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
-    _add_flags(
-        predict,
-        Settings,
-        running | {each.name for each in fields(DataOptions)} - {"aligned", "translate", "preferences"},
-    )
-
-    compare = command(actions.compare, "set two runs side by side on the same rows, with intervals")
-    compare.add_argument("folders", nargs=2, metavar="DIR", help="the runs' folders")
-    _add_flags(
-        compare,
-        Settings,
-        reading | {"metrics", "max_eval_rows", "max_new_tokens", "device", "trust_remote_code"},
-    )
-
-    export = command(actions.export, "write a run's model for other tools, and verify what was written")
-    export.add_argument("folder", metavar="DIR", help="the run's folder")
-    export.add_argument("--out", metavar="DIR", required=True, help="the folder to write")
-    export.add_argument("--format", help="merged (the default), adapter or gguf")
-    export.add_argument("--precision", help="how the weights are stored: auto, fp32, bf16 or fp16")
-    export.add_argument(
-        "--tolerance",
-        type=float,
-        metavar="X",
-        help="the difference allowed, as a share of what training changed",
-    )
-    export.add_argument("--quantize", metavar="TYPE", help="with gguf: a llama.cpp type, such as q8_0")
-    export.add_argument(
-        "--converter", metavar="FILE", help="llama.cpp's convert_hf_to_gguf.py, if not on PATH"
-    )
-    export.add_argument("--overwrite", action="store_true", help="replace an earlier export")
-    _add_flags(export, Settings, loading | {"device"})
-
-    gpu_check = command(actions.gpu_check, "train each recipe for a few steps on this machine's GPU")
-    gpu_check.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"{recipes}; by default all")
-    gpu_check.add_argument("--profile", default="quick", help=_PROFILES)
-    gpu_check.add_argument(
-        "--random-weights", action="store_true", help="need no network, and also time LoRA beside TRL"
-    )
-    gpu_check.add_argument("--memory-gb", type=float, metavar="X", help="use no more of the card than this")
-    gpu_check.add_argument("--like-t4", action="store_true", help="force fp16, no FlashAttention and 16 GB")
-    gpu_check.add_argument("--device", help="cuda, mps, or cpu to try the check itself")
-    gpu_check.add_argument(
-        "--out", metavar="FILE", help="the report as JSON; gpu-check.json with --random-weights"
-    )
+        sub.set_defaults(command=command)
+        command.add_to(sub, kind)
     return parser
 
-
+# %% ../../nbs/api/cli/cli.ipynb #8abb5b46
 def _parse(argv: Sequence[str]) -> dict[str, Any]:
-    known, unknown = _parser(LoraSettings).parse_known_args(argv)
-    untrained = known.run is actions.evaluate and _names_untrained_model(known.folder)
-    recipe = known.folder if untrained else getattr(known, "recipe", "")
-    settings: type[Settings] = LoraSettings
+    known, unknown = _parser(_COMMANDS, LoraSettings).parse_known_args(argv)
+    command, recipe = known.command, getattr(known, "recipe", "")
+    if command is _evaluate and known.folder in RECIPES and not Path(known.folder, "run.json").is_file():
+        command, recipe = _evaluate_untrained, known.folder
+    kind: type[Settings] = LoraSettings
     if early := early_part(recipe):  # the recipe itself may not be imported yet
-        settings = early.SETTINGS
-    elif recipe and unknown:  # they may be the recipe's own
-        settings = type(next(iter(_named_recipe(recipe).profiles.values())))
-    arguments = vars(_parser(settings, untrained=untrained).parse_args(argv))
+        kind = early.SETTINGS
+    elif recipe and unknown:
+        kind = type(next(iter(_named_recipe(recipe).profiles.values())))
+    arguments = vars(_parser([command], kind).parse_args(argv))
     if "columns" in arguments:
         arguments["columns"] = dict(arguments["columns"])
     return arguments
@@ -283,7 +423,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(argv)
         with redirect_stdout(sys.stderr):  # standard output carries only the result
-            return arguments.pop("run")(output, **arguments) or 0
+            return arguments.pop("command").run(output, **arguments) or 0
     except InputError as error:
         print(f"ft-notebooks: error: {error}", file=sys.stderr)
         if "--json" in argv and is_main():

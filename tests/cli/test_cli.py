@@ -156,10 +156,16 @@ def test_json_is_all_there_is_on_standard_output(tiny_llama):
 
 
 def test_help_and_reading_import_no_torch_and_no_jupyter():
-    code = (
-        "import sys; from ft_notebooks import checks, cli, data; data.load_data(data.sample_path('uk_fr_test.jsonl'));"
-        "cli._parser(cli.Settings).format_help(); print({'torch', 'nbdev', 'IPython'} & set(sys.modules))"
-    )
+    code = """
+import contextlib, sys
+from ft_notebooks import checks, cli, data
+
+data.load_data(data.sample_path("uk_fr_test.jsonl"))
+for command in ([], ["train"], ["check"]):
+    with contextlib.suppress(SystemExit), contextlib.redirect_stdout(None):
+        cli.main([*command, "--help"])
+print({"torch", "nbdev", "IPython"} & set(sys.modules))
+"""
     assert command("-c", code).stdout.strip() == "set()"
 
 

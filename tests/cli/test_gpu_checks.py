@@ -9,8 +9,7 @@ import torch
 from tiny import save_tiny_model
 from tiny_pairs import save_tiny_pair_model
 
-from ft_notebooks.cli import _gpu_check as _gpu_checks
-from ft_notebooks.cli import main
+from ft_notebooks.cli import _gpu_check, main, speed
 from ft_notebooks.cli._gpu_check import Check, Limits, check_gpu, check_recipe
 from ft_notebooks.errors import InputError
 from ft_notebooks.planning.preflight import BUNDLED
@@ -24,7 +23,7 @@ SMALL = {"device": "cpu", "max_length": 160, "max_target_length": 24, "batch_siz
 def in_this_process(monkeypatch):
     """A new process would take longer to import torch than every check takes to run."""
     monkeypatch.setattr(
-        _gpu_checks, "subprocess", SimpleNamespace(run=lambda argv, **_: _gpu_checks._answer(argv[-1]))
+        _gpu_check, "subprocess", SimpleNamespace(run=lambda argv, **_: _gpu_check._answer(argv[-1]))
     )
 
 
@@ -50,12 +49,18 @@ def test_each_recipe_is_checked_on_examples_as_long_as_planned(
 
 
 def test_a_crash_is_a_failure_with_its_reason(monkeypatch):
-    monkeypatch.setattr(_gpu_checks, "_CHILD", "import sys; sys.exit('illegal memory access')")
+    monkeypatch.setattr(_gpu_check, "_CHILD", "import sys; sys.exit('illegal memory access')")
     assert check_recipe("full", "quick").problem == "Its process ended with status 1.\nillegal memory access"
 
 
 def test_so_is_a_refusal(in_this_process):
     assert "max_length must be at least" in check_recipe("full", "quick", max_length=0).problem
+
+
+def test_the_real_process_answers_and_leaves_unsloth_room_to_come_before_transformers(monkeypatch):
+    looked = "import sys, ft_notebooks.cli._gpu_check; assert 'transformers' not in sys.modules\n"
+    monkeypatch.setattr(_gpu_check, "_CHILD", looked + _gpu_check._CHILD)
+    assert "no recipe 'fool'" in check_recipe("fool", "quick").problem
 
 
 @pytest.mark.parametrize(
@@ -70,11 +75,11 @@ def test_a_run_that_went_wrong_fails(after, reloaded, problem):
         report={"train": {"losses": [2.0]}},
         evaluate=lambda _: SimpleNamespace(metrics={"loss": reloaded}),
     )
-    assert problem in _gpu_checks._problem(run, [])
+    assert problem in _gpu_check._problem(run, [])
 
 
 def test_without_a_gpu_it_is_skipped_not_passed(monkeypatch):
-    monkeypatch.setattr(_gpu_checks, "detect_runtime", lambda **_: Runtime("cpu", "fp32", "CPU"))
+    monkeypatch.setattr(_gpu_check, "detect_runtime", lambda **_: Runtime("cpu", "fp32", "CPU"))
     report = check_gpu()
     assert (
         report.to_dict()["status"] == "skipped" and "skipped" in str(report) and "passed" not in str(report)
@@ -90,8 +95,8 @@ def test_one_failure_fails_the_whole_and_stops_no_other(monkeypatch):
         assert device == "cuda" and profile in find_recipe(name).profiles
         return Check(name, "It broke.") if name == "seq2seq" else Check(name, None, "fp16", 6.25, 7.0, 1234.0)
 
-    monkeypatch.setattr(_gpu_checks, "detect_runtime", lambda **_: Runtime("cuda", "fp16", "Tesla T4"))
-    monkeypatch.setattr(_gpu_checks, "check_recipe", pretended)
+    monkeypatch.setattr(_gpu_check, "detect_runtime", lambda **_: Runtime("cuda", "fp16", "Tesla T4"))
+    monkeypatch.setattr(_gpu_check, "check_recipe", pretended)
     report = check_gpu(profile="t4")
     assert [each["recipe"] for each in json.loads(json.dumps(report.to_dict()))["checks"]] == list(RECIPES)
     assert report.status == "failed" and "seq2seq: It broke." in str(report)
@@ -109,7 +114,7 @@ def test_a_cards_peak_includes_what_pytorch_does_not_see(monkeypatch):
     }
     for name, value in figures.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
-    assert _gpu_checks._with_peak("cuda", lambda: "done") == ("done", 6.0)
+    assert _gpu_check._with_peak("cuda", lambda: "done") == ("done", 6.0)
 
 
 @pytest.fixture
@@ -150,11 +155,7 @@ def test_each_profile_runs_on_random_weights(name, profile, small_shapes, in_thi
 
 @pytest.mark.slow
 def test_the_command_writes_one_report_with_a_benchmark(small_shapes, in_this_process, monkeypatch, capsys):
-    from ft_notebooks.cli import speed as gpu_benchmark
-    from ft_notebooks.cli import speed as speed_trials
-
-    for module in (gpu_benchmark, speed_trials):
-        monkeypatch.setattr(module, "apart", lambda function, *arguments, **_: function(*arguments))
+    monkeypatch.setattr(speed, "apart", lambda function, *arguments, **_: function(*arguments))
     assert main(["gpu-check", "lora", "--random-weights", "--device", "cpu"]) == 0
     report = json.loads(Path("gpu-check.json").read_text())
     assert report["status"] == "passed" and report["setup"]["versions"]["torch"]
