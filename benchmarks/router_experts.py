@@ -12,7 +12,7 @@ import torch
 
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import router
-from ft_notebooks.recipes.router._experts import expert_load, plot_expert_load
+from ft_notebooks.recipes.router import expert_load, plot_expert_load
 
 
 def main() -> None:

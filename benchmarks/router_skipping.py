@@ -17,7 +17,7 @@ from transformers import set_seed
 from ft_notebooks.evaluation import Comparison
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import router
-from ft_notebooks.recipes.router._depth import cheapest_layers, force_gates
+from ft_notebooks.recipes.router import cheapest_layers, force_gates
 from ft_notebooks.runs import load_run
 from ft_notebooks.templates import IGNORED, Example
 from ft_notebooks.training import fit
@@ -54,10 +54,10 @@ def main() -> None:
     router.choose_routers(model, fixed)
     with tempfile.TemporaryDirectory() as folder, force_gates(model, lambda layer, gates: 0.0):
         fit(router.make_trainer(model, data, fixed, folder))
-        rival = router.measure(model, data, fixed)
+        baseline = router.measure(model, data, fixed)
 
-    print(json.dumps({"base model": run.before, "routers": run.after, "fixed layers": rival.metrics}))
-    print("routers minus fixed layers:", Comparison(rival, run.evaluation()).intervals["loss"])
+    print(json.dumps({"base model": run.before, "routers": run.after, "fixed layers": baseline.metrics}))
+    print("routers minus fixed layers:", Comparison(baseline, run.evaluation()).intervals["loss"])
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import torch
 
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import router
-from ft_notebooks.recipes.router._depth import record_gates
+from ft_notebooks.recipes.router import record_gates
 from ft_notebooks.runs import load_run
 from ft_notebooks.templates import IGNORED
 

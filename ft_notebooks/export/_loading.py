@@ -159,7 +159,8 @@ class Loading:
             steps.append("model = PeftModel.from_pretrained(model, folder)")
         elif self.addon:
             attach = self.addon.attach
-            imports.append(f"from {attach.__module__} import {attach.__name__}")
+            home = attach.__module__.partition("._")[0]  # a private file's names are offered by its folder
+            imports.append(f"from {home} import {attach.__name__}")
             steps.append(f"model = {attach.__name__}(model, folder)  # a folder on this machine")
         return "\n\n".join("\n".join(lines) for lines in (imports, steps, self._asking()))
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, set_seed
 from ft_notebooks import cli
 from ft_notebooks.errors import InputError
 from ft_notebooks.recipes import router
-from ft_notebooks.recipes.router._depth import (
+from ft_notebooks.recipes.router import (
     add_depth_routers,
     cheapest_layers,
     force_gates,
@@ -42,13 +42,11 @@ def test_the_stored_format_2_gives_its_logits():
         torch.testing.assert_close(model(IDS).logits, file.get_tensor("logits"), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("given", "version"), [({}, "1"), ({"layers": [3, 0]}, "2"), ({"scale_by_gate": False}, "2")]
-)
-def test_a_file_keeps_its_layers_and_scaling_in_the_oldest_format_that_can(tmp_path, given, version):
+@pytest.mark.parametrize("given", [{}, {"layers": [3, 0]}, {"scale_by_gate": False}])
+def test_a_file_keeps_its_layers_and_scaling(tmp_path, given):
     model = add_depth_routers(dense(), **given)
     with safe_open(save_routers(model, tmp_path), "pt") as file:
-        assert file.metadata()["format_version"] == version
+        assert file.metadata()["format_version"] == "2"
     assert torch.equal(load_routers(dense(), tmp_path)(IDS).logits, model(IDS).logits)
 
 
@@ -85,7 +83,7 @@ def test_pricing_answers_does_not_depend_on_how_a_step_is_cut(bases, tmp_path):
     torch.testing.assert_close(weights_of(cut.folder), weights_of(whole.folder), atol=2e-3, rtol=0)
     assert all(".layers.0." in name for _, name in weights_of(whole.folder))
     assert load_run(whole.folder).settings.routed_layers == (0,)
-    assert whole.after["skipped_layers_in_answers"] == whole.after["skipped_in_answers"]
+    assert set(whole.after) == {"loss", "skipped_layers", "skipped_layers_in_answers"}
 
 
 def test_bad_layers_are_refused_and_another_model_forgets_them(bases, capsys):

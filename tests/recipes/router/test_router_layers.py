@@ -13,17 +13,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, set_seed
 
 from ft_notebooks.errors import InputError
 from ft_notebooks.models import trainable_summary
-from ft_notebooks.recipes.router import _depth as depth_routing
-from ft_notebooks.recipes.router import _depth as router_files
-from ft_notebooks.recipes.router._depth import (
+from ft_notebooks.recipes.router import (
     add_depth_routers,
     force_gates,
+    layers,
     load_routers,
     measure_skipping,
     plot_skips,
     record_gates,
     save_routers,
 )
+from ft_notebooks.runtime.messages import log
 
 KINDS = {
     "llama": {},
@@ -86,7 +86,7 @@ def test_open_gates_give_the_base_logits(kind, training):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_fast_path_follows_the_formula(kind, attention, monkeypatch):
-    monkeypatch.setattr(depth_routing, "_QUERY_BLOCK", 4)
+    monkeypatch.setattr(layers, "_QUERY_BLOCK", 4)
     model, chance = routed(kind, attention), random.Random(0)
     plain, shares = by_the_formula(model), []
     for _ in range(6):
@@ -249,7 +249,7 @@ def test_routers_for_another_model_leave_it_untouched(other):
 
 def test_other_weights_of_the_same_shape_are_noticed(monkeypatch):
     path, warnings = save_routers(routed(), "saved"), []
-    monkeypatch.setattr(router_files.log, "warning", warnings.append)
+    monkeypatch.setattr(log, "warning", warnings.append)
     load_routers(dense().bfloat16(), path)
     assert not warnings
     load_routers(dense(seed=1), path)
@@ -272,3 +272,13 @@ def test_bad_files_are_explained():
     (cut := path.with_name("cut")).write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match="damaged"):
         load_routers(dense(), cut)
+
+
+def test_a_file_of_format_1_is_for_the_upper_half_scaled():
+    model = routed()
+    with safe_open(path := save_routers(model, "saved"), "pt") as file:
+        metadata = {name: value for name, value in file.metadata().items() if name != "routing"}
+    save_file(load_file(path), "first", metadata | {"format_version": "1"})
+    assert torch.equal(load_routers(dense(), "first")(IDS).logits, model(IDS).logits)
+    with pytest.raises(InputError, match="do not fit"):
+        load_routers(dense(num_hidden_layers=6), "first")

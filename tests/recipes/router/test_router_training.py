@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,13 +12,13 @@ from safetensors.torch import load_file
 from tiny import OWN_CODE, save_tiny_model, sums
 from transformers import AutoModelForCausalLM, set_seed
 
+from ft_notebooks.batching import Collator
 from ft_notebooks.cli import main
 from ft_notebooks.errors import InputError
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import router
-from ft_notebooks.recipes.router._depth import load_routers
-from ft_notebooks.recipes.router._experts import expert_load, find_routers
-from ft_notebooks.recipes.router._trainers import keeps_packs_apart, pack_examples
+from ft_notebooks.recipes.router import expert_load, find_routers, load_routers, routing
+from ft_notebooks.recipes.router._trainers import _honours_restarts, _TwoLosses, _whole_packs
 from ft_notebooks.runs import load_run
 from ft_notebooks.training import fit
 
@@ -156,34 +157,34 @@ def test_a_models_own_extra_loss_is_counted_once(tiny):
 def test_packed_examples_cannot_see_each_other(tiny, kind):
     pattern = {"router_pattern": "ln_f"} if kind == "bloom" else {}
     model, trainer = build(tiny, kind, **pattern)
-    assert trainer.packs == keeps_packs_apart(model)
+    assert trainer.packs == _honours_restarts(model)
     assert kind == "gpt_oss" or trainer.packs == (kind != "bloom")  # for gpt_oss it depends on the version
     examples = trainer.train_dataset.take(4).to_list()
     model.eval()
 
     def total(packs):
         return sum(
-            trainer.language_loss(model, pack)[0].item() * (pack["labels"] != -100).sum().item()
+            _TwoLosses.losses(trainer, model, pack)[0].item() * (pack["labels"] != -100).sum().item()
             for pack in packs
         )
 
     packs = trainer.split_step(trainer.data_collator(examples))
     assert len(packs) == (1 if trainer.packs else 4)
-    assert total(packs) == pytest.approx(total(pack_examples(examples, 0)), abs=2e-4)
+    assert total(packs) == pytest.approx(total(_whole_packs(trainer.data_collator(examples), 0)), abs=2e-4)
 
 
 def test_packing_keeps_every_example_whole():
     chance = random.Random(0)
     for _ in range(50):
-        rows = [[number] * chance.randint(1, 12) for number in range(chance.randint(0, 9))]
+        rows = [[1] + [number] * chance.randint(0, 11) for number in range(chance.randint(1, 9))]
         limit, found = chance.randint(1, 25), []
-        for pack in pack_examples([{"input_ids": row, "labels": row} for row in rows], limit):
+        for pack in _whole_packs(Collator(0)([{"input_ids": row, "labels": row} for row in rows]), limit):
             ids, labels, positions = (pack[name][0] for name in ("input_ids", "labels", "position_ids"))
             parts = ids.tensor_split((positions == 0).nonzero()[1:, 0])
             assert len(ids) <= limit or len(parts) == 1
             assert torch.equal(labels, ids.where(positions > 0, -100))
             found += [part.tolist() for part in parts]
-        assert sorted(found) == rows
+        assert sorted(found) == sorted(rows)
 
 
 def test_backward_stops_at_the_first_routed_layer(tiny):
@@ -329,3 +330,31 @@ def test_the_gpu_profiles_train_on_rows_shaped_like_tulu(tiny, profile, kind):
     run = router.train(rows, profile=profile, model=tiny(kind), **brief)
     assert run.report["data"]["train_rows"] == 9 and run.report["train"]["steps"] == 2
     assert run.after["loss"] != run.before["loss"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("mixtral", "freeze_all_but"),
+        ("llama", "freeze_all_but add_routers Router Adapter toss both_branches chosen_branch skip_loss"),
+    ],
+)
+def test_train_runs_the_cells_of_the_lesson(tiny, kind, names, monkeypatch):
+    spies = {name: Mock(wraps=getattr(routing, name)) for name in names.split()}
+    for name, spy in spies.items():
+        monkeypatch.setattr(routing, name, spy)
+    run = router.train(**options(tiny, kind, max_steps=1))
+    assert [name for name, spy in spies.items() if not spy.called] == []
+    assert isinstance(run.model.model.layers[-1], routing.RoutedLayer) == (kind == "llama")
+
+
+def test_the_classes_of_a_notebook_train_as_the_packages_do(tiny):
+    cells = {"__name__": "__main__", "__package__": routing.__package__}
+    exec(Path(routing.__file__).read_text(encoding="utf-8"), cells)
+    settings, losses = router.PROFILES["quick"].replace(**options(tiny, "llama")), []
+    for folder, add_routers in [("package", routing.add_routers), ("notebook", cells["add_routers"])]:
+        set_seed(0)
+        model = add_routers(router.load_base(settings), [2, 3], False)
+        losses.append(fit(router.make_trainer(model, prepare_data(settings), settings, folder)).losses)
+    assert losses[1] == pytest.approx(losses[0], abs=1e-4)
+    assert len(load_file(router.save_routers(model, "saved"))) == 2 * 7
