@@ -17,7 +17,7 @@ import matplotlib.pyplot as plt
 from ft_notebooks.data import load_data
 from ft_notebooks.evaluation import Comparison, Evaluation
 from ft_notebooks.recipes import long_context
-from ft_notebooks.recipes.long_context._evaluation import Grid, needle_grid
+from ft_notebooks.recipes.long_context import Grid, needle_grid
 from ft_notebooks.templates import load_tokenizer
 from ft_notebooks.training import fit
 
@@ -112,8 +112,8 @@ def main() -> None:
     base = measure("base", long_context.load_base(settings))
     print("What training adds to the new theta:", Comparison(theta, trained), sep="\n")
     # The same tokens, so the two scores can be paired story by story.
-    rival = base.tallies["perplexity_reading_less"]
-    base.add_tally("perplexity_past", rival)
+    baseline = base.tallies["perplexity_reading_less"]
+    base.add_tally("perplexity_past", baseline)
     print("Against the base model, which reads less past its window:", Comparison(base, trained), sep="\n")
     draw(rows, out / "figure.png")
 

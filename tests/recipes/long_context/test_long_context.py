@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,9 +15,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ft_notebooks.errors import InputError
 from ft_notebooks.recipes import long_context
-from ft_notebooks.recipes.long_context import early as backends
-from ft_notebooks.recipes.long_context._evaluation import losses_by_position
-from ft_notebooks.recipes.long_context._models import check_rope, rope_frequencies, rope_parameters
+from ft_notebooks.recipes.long_context import (
+    check_rope,
+    early,
+    extension,
+    loading,
+    losses_by_position,
+    rope_frequencies,
+    rope_parameters,
+)
 from ft_notebooks.runs import load_run
 from ft_notebooks.training import fit
 
@@ -266,26 +273,50 @@ def test_examples_of_like_length_share_a_step(small):
     assert uneven_steps[0] <= 8 < uneven_steps[1]
 
 
-def test_the_back_end_is_chosen_and_explained(monkeypatch):
-    monkeypatch.setattr(backends, "_installed", lambda: False)
-    assert backends._choose_backend("auto", "cpu") == ("transformers", None)
+def test_the_back_end_is_chosen_and_explained(monkeypatch, capsys):
+    def chosen(backend):
+        with loading.chosen_backend(early.LongContextSettings(backend=backend, device="cpu")) as name:
+            return name, capsys.readouterr().out
+
+    monkeypatch.setattr(loading, "unsloth_installed", lambda: False)
+    assert chosen("auto") == ("transformers", "")
     with pytest.raises(InputError, match="not installed.*unsloth extra"):
-        backends._choose_backend("unsloth", "cpu")
+        chosen("unsloth")
 
-    monkeypatch.setattr(backends, "_installed", lambda: True)  # and transformers is imported already
-    assert not backends.import_unsloth() and "unsloth" not in sys.modules
-    chosen, warning = backends._choose_backend("auto", "cpu")
-    assert chosen == "transformers" and "imported before transformers" in warning
+    for module in (early, loading):  # and transformers is imported already
+        monkeypatch.setattr(module, "unsloth_installed", lambda: True)
+    name, warning = chosen("auto")
+    assert name == "transformers" and "imported before transformers" in warning
+    assert chosen("transformers") == ("transformers", "")
     with pytest.raises(InputError, match="imported before transformers"):
-        backends._choose_backend("unsloth", "cpu")
+        chosen("unsloth")
+    assert not early.import_unsloth() and "unsloth" not in sys.modules
 
 
-def test_the_command_line_can_read_the_settings_before_unsloth_is_imported():
+def test_train_runs_the_cells_that_the_lesson_exports(small, monkeypatch):
+    spies = {}
+    for name in ("frequencies", "load_with_transformers", "check_rope", "attach_adapters", "get_peft_model"):
+        spies[name] = Mock(wraps=getattr(extension, name))
+        monkeypatch.setattr(extension, name, spies[name])
+    monkeypatch.setattr(extension, "extended_rope", lambda config, _: rope_parameters(config, theta=77_000))
+    run = long_context.train(ROWS, HELD_OUT, **small | {"max_steps": 1})
+    assert [name for name, spy in spies.items() if not spy.called] == []
+    assert torch.allclose(rope_frequencies(run.model), plain(77_000), rtol=1e-4)
+
+
+def test_the_command_line_and_the_lesson_can_import_unsloth_first():
     code = (
-        "import sys, ft_notebooks.recipes.long_context.early\n"
+        "import sys, ft_notebooks as ft\n"
+        "from ft_notebooks.recipes import long_context\n"
+        "ft.course.start_lesson(), long_context.import_unsloth, long_context.LongContextSettings(), ft.train\n"
         "assert not sys.modules.keys() & {'unsloth', 'torch', 'transformers', 'trl', 'peft'}"
     )
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(backends.__file__).parents[1])
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(early.__file__).parents[3])
+
+
+def test_every_name_that_the_recipe_lists_can_be_imported():
+    assert {"import_unsloth", "passkey_grid", "losses_reading_less"} < set(long_context.__all__)
+    assert all(getattr(long_context, name) for name in long_context.__all__)
 
 
 @pytest.mark.slow

@@ -9,9 +9,9 @@ from tiny import chat, tiny_tokenizer
 
 from ft_notebooks.checks import Checker
 from ft_notebooks.errors import InputError
-from ft_notebooks.recipes.long_context import _evaluation as needles
-from ft_notebooks.recipes.long_context._data import prepare_long_data, retrieval_rows
-from ft_notebooks.recipes.long_context.early import LongContextSettings
+from ft_notebooks.recipes.long_context import LongContextSettings, prepare_data
+from ft_notebooks.recipes.long_context._data import _retrieval_rows
+from ft_notebooks.recipes.long_context._evaluation import _FILLER
 from ft_notebooks.templates import IGNORED, ChatRenderer
 
 
@@ -22,7 +22,7 @@ def prepare(tiny_llama):
     def prepared(data, tokenizer=tokenizer, **changes):
         usual = {"model": tiny_llama, "eval_data": [{"text": "Iets anders."}], "max_length": 200}
         settings = LongContextSettings(**usual | {"data": data, "cache_dir": "cache"} | changes)
-        return prepare_long_data(settings, tokenizer=tokenizer)
+        return prepare_data(settings, tokenizer=tokenizer)
 
     return prepared
 
@@ -122,8 +122,8 @@ def test_a_damaged_or_unwritable_cache_loses_nothing(prepare, capsys):
 @pytest.mark.parametrize(("least", "most"), [(0, 150), (0, 700), (1400, 1500)])
 def test_retrieval_rows_fit_and_can_be_answered_from_their_text_alone(least, most):
     tokenizer = tiny_tokenizer()
-    rows = retrieval_rows(6, tokenizer=tokenizer, min_length=least, max_length=most)
-    assert rows == retrieval_rows(6, tokenizer=tokenizer, min_length=least, max_length=most)
+    rows = _retrieval_rows(6, tokenizer=tokenizer, min_length=least, max_length=most)
+    assert rows == _retrieval_rows(6, tokenizer=tokenizer, min_length=least, max_length=most)
     for row in rows:
         [example] = ChatRenderer(tokenizer).examples(row["messages"])
         assert least <= len(example["input_ids"]) <= most
@@ -133,7 +133,7 @@ def test_retrieval_rows_fit_and_can_be_answered_from_their_text_alone(least, mos
             assert logbook.count(answer["content"]) == logbook.count(lock) == 1
         # Nothing that the grids ask for or hide their keys in.
         assert not re.search(r"\b\d{5}\b|passkey|ferryman", logbook)
-        assert not any(sentence in logbook for sentence in needles._FILLER.strip(" .").split(". "))
+        assert not any(sentence in logbook for sentence in _FILLER.strip(" .").split(". "))
 
 
 def test_generated_held_out_rows_are_not_the_training_rows(prepare):
@@ -142,3 +142,10 @@ def test_generated_held_out_rows_are_not_the_training_rows(prepare):
         {row[1]["content"] for row in rows["messages"]} for rows in (data.train_rows, data.held_out_rows)
     ]
     assert not codes[0] & codes[1]
+
+
+def test_a_source_with_nothing_long_enough_adds_only_its_findings(prepare, jsonl):
+    short, long = jsonl(texts(1, 2), "short.jsonl"), jsonl(texts(3, 100, 110), "long.jsonl")
+    data = prepare([f"{short}[2]", long], min_length=50, allow_dropped=True)
+    assert list(data.train_rows["line"]) == [2, 3] and list(data.train["row"]) == [0, 1]
+    assert kinds(data) == {"too_short": 3}

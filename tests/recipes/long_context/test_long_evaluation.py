@@ -7,12 +7,10 @@ import pytest
 import torch
 from tiny import tiny_tokenizer
 from torch.nn.functional import cross_entropy
-from transformers import AutoConfig, AutoModelForCausalLM, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 
 from ft_notebooks.errors import InputError
-from ft_notebooks.recipes.long_context import _evaluation as needles
-from ft_notebooks.recipes.long_context import _evaluation as perplexity
-from ft_notebooks.recipes.long_context._evaluation import losses_by_position, needle_grid, passkey_grid
+from ft_notebooks.recipes.long_context import _evaluation, losses_by_position, needle_grid, passkey_grid
 from ft_notebooks.templates import IGNORED
 
 
@@ -27,7 +25,7 @@ def built(model_type, **config):
     ("model_type", "config"), [("llama", {}), ("gemma2", {"final_logit_softcapping": 0.5})]
 )
 def test_perplexity_weighs_each_token_alike_and_never_holds_all_logits(model_type, config, monkeypatch):
-    monkeypatch.setattr(perplexity, "_CHUNK", 16)
+    monkeypatch.setattr(_evaluation, "_CHUNK", 16)
     model, rows = built(model_type, **config), [torch.randint(600, (size,)) for size in (50, 17, 18, 2)]
     with torch.no_grad():
         plain = [cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none") for ids in rows]
@@ -52,10 +50,10 @@ def test_perplexity_weighs_each_token_alike_and_never_holds_all_logits(model_typ
 def test_sharing_the_cache_changes_no_answer(model_type, config, monkeypatch):
     model, tokenizer, read = built(model_type, **config), tiny_tokenizer(), []
     model.model.embed_tokens.register_forward_hook(lambda _, given, __: read.append(given[0].numel()))
-    monkeypatch.setattr(needles, "_PIECE", 64)
+    monkeypatch.setattr(_evaluation, "_PIECE", 64)
     shared = passkey_grid(model, tokenizer, lengths=[250, 400])
     tokens_shared = sum(read)
-    monkeypatch.setattr(needles, "_reusable_cache", lambda _: None)
+    monkeypatch.setattr(_evaluation, "_reusable_cache", lambda _: None)
     assert shared.trials == passkey_grid(model, tokenizer, lengths=[250, 400]).trials
     assert len({trial["output"] for trial in shared.trials}) > 2
     assert (tokens_shared < 0.8 * (sum(read) - tokens_shared)) == (model_type == "llama")
@@ -71,7 +69,7 @@ def reader(monkeypatch):
             prompts.extend((ids, tokens) for ids in given)
             return [tokenizer.encode(answer(tokenizer.decode(ids[-reach:])))[:tokens] for ids in given]
 
-        monkeypatch.setattr(needles, "_continuations", continuations)
+        monkeypatch.setattr(_evaluation, "_continuations", continuations)
         return tokenizer, prompts
 
     return use
@@ -114,3 +112,13 @@ def test_a_haystack_stays_text_and_is_repeated_as_needed(reader):
 def test_a_grid_that_cannot_be_built_says_why(haystack, options, message):
     with pytest.raises(InputError, match=message):
         needle_grid(None, tiny_tokenizer(), haystack, **{"lengths": [300]} | options)
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_finds_passkeys_within_its_window():
+    name = "HuggingFaceTB/SmolLM-135M-Instruct"
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
+        AutoTokenizer.from_pretrained(name),
+    )
+    assert passkey_grid(model, tokenizer, lengths=[100, 160], depths=[0, 1]).score > 0

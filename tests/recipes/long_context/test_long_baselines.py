@@ -7,8 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ft_notebooks.errors import InputError
 from ft_notebooks.recipes import long_context
-from ft_notebooks.recipes.long_context import _evaluation as needles
-from ft_notebooks.recipes.long_context._evaluation import losses_by_position, losses_reading_less
+from ft_notebooks.recipes.long_context import _evaluation, losses_by_position, losses_reading_less
 
 
 def test_reading_less_scores_the_same_tokens_and_never_reads_more(tiny_llama):
@@ -26,9 +25,9 @@ def test_reading_less_scores_the_same_tokens_and_never_reads_more(tiny_llama):
 def test_every_prompt_holds_each_distractor_and_its_own_key_once(tiny_llama, monkeypatch):
     tokenizer, seen = AutoTokenizer.from_pretrained(tiny_llama), []
     monkeypatch.setattr(
-        needles, "_continuations", lambda _, prompts, *__: [seen.append(each) or [] for each in prompts]
+        _evaluation, "_continuations", lambda _, prompts, *__: [seen.append(each) or [] for each in prompts]
     )
-    grid = needles.passkey_grid(None, tokenizer, lengths=[900, 1200], distractors=3)
+    grid = long_context.passkey_grid(None, tokenizer, lengths=[900, 1200], distractors=3)
     texts = [tokenizer.decode(each) for each in seen]
     assert all(
         text.count(words) == 1 for text in texts for words in ("door code", "ticket number", "postcode")
