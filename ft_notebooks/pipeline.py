@@ -61,8 +61,9 @@ def _settings(
 ) -> SettingsT:
     preset = _preset(recipe, profile or "quick", given)
     stored = resumed_settings(out, recipe.name, profile, type(preset), given) if out else None
-    if stored:  # or `replace` would take the data for new, and forget its held-out rows
-        given = {"eval_data": stored.eval_data} | given
+    if stored:
+        log.info(f"{out} holds a run already, so it goes on with its stored settings.")
+        given = {"eval_data": stored.eval_data} | given  # or `replace` would forget it, as for new data
     settings = (stored or preset).replace(**given)
     if settings.start_from and settings.starts_from_weights and (not stored or "start_from" in given):
         settings = with_start(stored or preset, given | {"start_from": settings.start_from})

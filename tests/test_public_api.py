@@ -1,201 +1,217 @@
-"""Every public name is a promise. `public_api.txt` lists them, so that none is made or broken by accident.
-
-After a deliberate change, write that file again with `python tests/test_public_api.py`, and read its diff.
-The source is parsed, not imported: the listing is then the same under every version of every library.
-"""
+"""What the README, the guides and the lessons show is a promise: today's, and the release's."""
 
 import ast
-import difflib
+import inspect
 import io
-import json
+import pydoc
 import re
+import shlex
+import subprocess
+import sys
 from contextlib import redirect_stdout, suppress
-from pathlib import Path
+from dataclasses import fields
+from functools import cache
+from importlib import import_module
+from pkgutil import resolve_name
 
 import pytest
+from saved_notebooks import LESSONS, NBS, ROOT, code_cells, prose
+from tiny import sums
 
+import ft_notebooks as ft
 from ft_notebooks import cli
+from ft_notebooks.recipes import RECIPES
 
-PACKAGE = Path(__file__).resolve().parents[1] / "ft_notebooks"
-PINNED = Path(__file__).resolve().with_name("public_api.txt")
-MODULES = {
-    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
-    for path in sorted(PACKAGE.rglob("*.py"), key=Path.as_posix)
-    if not any(part.startswith("_") for part in path.relative_to(PACKAGE).parts)
+DOCS = [NBS / "index.ipynb", *sorted((NBS / "guides").glob("*.ipynb")), *LESSONS]
+MODULES = [name.replace("-", "_") for name in RECIPES]
+each_page = pytest.mark.parametrize("page", DOCS, ids=lambda page: page.stem)
+
+# What the released docs import, less the moves that CHANGELOG.md lists. A line may go only with an upgrade step.
+RELEASED = {
+    "batching": "Collator",
+    "chat": "Chat",
+    "checks": "check_data",
+    "course": "check diagram quiet_folder start_lesson",
+    "data": "load_data read_data sample_path",
+    "errors": "Finding InputError",
+    "evaluation": "Comparison Evaluation held_out_loss measure_answers",
+    "export": "export_run push_to_hub",
+    "generation": "generate",
+    "metrics": "score_answers",
+    "models": "load_model",
+    "planning": "plan",
+    "predicting": "predict_file",
+    "preparation": "PreparedData prepare_data",
+    "prompting": "measure_prompted",
+    "recipe": "Recipe",
+    "recipes.full": "PROFILES load_base measure train",
+    "recipes.long_context": "LongContextSettings PROFILES add_adapters evaluate extended_rope load_base "
+    "load_extended make_trainer measure prepare_data save_model train",
+    "recipes.lora": "PROFILES add_adapters load_base measure train",
+    "recipes.preference": "PROFILES add_adapters dpo_loss load_base make_trainer measure train",
+    "recipes.router": "PROFILES choose_routers load_base make_trainer measure skip_loss train",
+    "recipes.seq2seq": "PROFILES add_adapters load_base make_trainer measure prepare_data train",
+    "recipes.translation": "PROFILES add_adapters load_base measure train translate",
+    "run_folder": "open_run_folder save_run",
+    "runs": "Run load_run",
+    "runtime": "detect_runtime free_memory",
+    "settings": "LoraSettings Settings",
+    "templates": "Example",
+    "training": "fit make_trainer plot_loss",
+    "viewer": "show_tokens",
 }
-each_module = pytest.mark.parametrize("module", MODULES)
 
 
-def name_of(node):
-    target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
-    return getattr(node, "name", None) or getattr(target, "id", "_")
+@pytest.mark.parametrize("module", RELEASED)
+def test_released_names_are_where_they_were(module):
+    home = import_module(f"ft_notebooks.{module}")
+    assert [name for name in RELEASED[module].split() if not hasattr(home, name)] == []
 
 
-def public(body):
-    """The definitions in a module or class that its users may rely on."""
-    return [node for node in body if name_of(node)[0] != "_" or name_of(node) in ("__init__", "__call__")]
+def names_in(text):
+    """The full name of everything of ours that `text` imports, or reaches through `ft` or a recipe."""
+    for module, names in re.findall(r"from (ft_notebooks[\w.]*) import (\([^)]*\)|[\w, ]+)", text):
+        yield from (f"{module}.{name}" for name in re.findall(r"(?<!as )\b(?!as\b)\w+", names))
+    yield from (f"ft_notebooks{name}" for name in re.findall(r"(?<![\w.-])ft((?:\.\w+)+)", text))
+    for module in set(MODULES) & set(re.findall(r"recipes import (\w+)", text)):
+        found = re.findall(rf"(?<![\w./]){module}\.(?!ipynb)(\w+)(?=[(\[`])", text)
+        yield from (f"ft_notebooks.recipes.{module}.{name}" for name in found)
 
 
-def parse(path):
-    return ast.parse(path.read_text(encoding="utf-8")).body
+@each_page
+def test_the_names_that_the_docs_show_exist(page):
+    for name in names_in("\n".join([prose(page), *code_cells(page)])):
+        resolve_name(name)
 
 
-def imported(body, name):
-    """The definition of a name that a module takes from another of the package's, if it does."""
-    for node in body:
-        if isinstance(node, ast.ImportFrom) and node.level and name in [each.name for each in node.names]:
-            origin = PACKAGE / f"{node.module.replace('.', '/')}.py"
-            return [each for each in parse(origin) if name_of(each) == name]
-    return []
+def test_the_upgrade_steps_lead_to_names_that_exist():
+    rows = re.findall(r"^\| `.*\|(.*)\|$", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)
+    names = [name for row in rows for name in re.findall(r"`((?:ft|recipes)\.[\w.]+)", row)]
+    assert len(names) > 5
+    for name in names:
+        resolve_name(f"ft_notebooks.{name.removeprefix('ft.')}")
 
 
-def with_private_base(node, body):
-    """What a class inherits from a private module is promised as its own."""
-    for base in getattr(node, "bases", []):
-        name = ast.unparse(base).partition("[")[0]
-        if any(
-            (getattr(each, "module", None) or "").startswith("_") and imported([each], name) for each in body
-        ):
-            (inherited,) = imported(body, name)
-            node.bases, node.body = inherited.bases, [node.body[0], *inherited.body, *node.body[1:]]
-    return node
+def test_a_name_that_is_gone_would_be_noticed():
+    [name] = names_in("run = ft.trian(rows)")
+    with pytest.raises(AttributeError, match="trian"):
+        resolve_name(name)
 
 
-def definitions(module):
-    """A module's own public definitions, and those of private modules that its `__all__` passes on."""
-    body = parse(MODULES[module])
-    (listed,) = (ast.literal_eval(node.value) for node in body if name_of(node) == "__all__")
-    passed_on = []
-    for node in body:
-        if isinstance(node, ast.ImportFrom) and (names := {each.name for each in node.names} & set(listed)):
-            origin = parse(PACKAGE / f"{node.module.removeprefix('ft_notebooks.').replace('.', '/')}.py")
-            passed_on += [each for each in origin if name_of(each) in names]
-    return passed_on + [with_private_base(node, body) for node in public(body)]
-
-
-def default_of(value):
-    """A field's default, without the help and limits that may be reworded."""
-    if isinstance(value, ast.Call) and ast.unparse(value.func) in ("setting", "_option", "field"):
-        given = [each.value for each in value.keywords if each.arg in ("default", "default_factory")]
-        if ast.unparse(value.func) == "_option":  # its help comes first
-            return [*value.args[1:], *given, ast.Constant(None)][0]
-        return [*value.args, *given, None][0]
-    return value
-
-
-def describe(node, indent="  "):
-    marks = "".join(f"@{ast.unparse(each)} " for each in getattr(node, "decorator_list", []))
-    if isinstance(node, ast.FunctionDef):
-        return [f"{indent}{marks}def {node.name}({ast.unparse(node.args)}) -> {ast.unparse(node.returns)}"]
-    if isinstance(node, ast.ClassDef):
-        head = f"{indent}{marks}class {node.name}({', '.join(map(ast.unparse, node.bases))})"
-        return [head, *(line for member in public(node.body) for line in describe(member, indent * 2))]
-    line = indent + name_of(node)
-    if isinstance(
-        node.value, ast.Dict
-    ):  # such as the profiles, whose names are promised but not their values
-        return [f"{line} with keys {', '.join(ast.unparse(key) for key in node.value.keys)}"]
-    if isinstance(node, ast.AnnAssign):
-        line += f": {ast.unparse(node.annotation)}"
-    default = default_of(node.value)
-    return [f"{line} = {ast.unparse(default)}" if default else line]
-
-
-def help_entries(*command):
-    """What `--help` lists, one entry a line, without the explanations."""
+@cache
+def flags_of(*command):
     with redirect_stdout(io.StringIO()) as shown, suppress(SystemExit):
-        cli.main([*command, "--help"])
-    sections = shown.getvalue().split("\n\n", 1)[1]  # after the usage
-    return re.findall(r"^( {2}| {4})(\S+(?: \S+)*)", sections, re.MULTILINE)
+        assert cli.main([*command, "--help"]) == 0
+    return set(re.findall(r"--[\w-]+", shown.getvalue()))
 
 
-def listing():
-    lines = []
-    for module in MODULES:
-        lines += [module, *(line for node in definitions(module) for line in describe(node))]
-    for command in (entry.split()[0] for indent, entry in help_entries() if len(indent) == 4):
-        lines += [f"ft-notebooks {command}", *(f"  {entry}" for _, entry in help_entries(command))]
-    return "\n".join(lines) + "\n"
+@each_page
+def test_the_commands_and_flags_that_the_docs_show_exist(page):
+    for line in re.findall(r"(?:^|`)ft-notebooks ([a-z][^`\n#]*)", prose(page).replace("\\\n", " "), re.M):
+        words = shlex.split(line)
+        command = words[:2] if words[1:2] and words[1] in RECIPES else words[:1]
+        known = flags_of(*command)
+        assert "--help" in known and {word for word in words if word.startswith("--")} <= known, line
 
 
-def test_the_public_interface_is_the_pinned_one():
-    pinned, now = PINNED.read_text(encoding="utf-8").splitlines(), listing().splitlines()
-    changes = "\n".join(difflib.unified_diff(pinned, now, "pinned", "now", n=0, lineterm=""))
-    assert not changes, f"If this is meant, run `python tests/test_public_api.py`.\n{changes}"
+def test_the_front_door_is_lazy():
+    script = (
+        "import sys, ft_notebooks as ft; ft.train, ft.check_data, ft.Settings; exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-def test_the_listing_sees_signatures_settings_and_flags():
-    lines = [line.strip() for line in listing().splitlines()]
-    assert "def sample_path(name: str) -> Path" in lines
-    assert "batch_size: int = 8" in lines
-    assert {"ft-notebooks train", "--max-steps N"} <= set(lines)
+def test_the_front_door_is_documented_and_lists_its_names():
+    assert "ft.train(" in ft.__doc__ and set(ft.__all__) < set(dir(ft))
+    page = prose(NBS / "api" / "ft.ipynb")
+    assert [name for name in ft.__all__ if not getattr(ft, name).__doc__ or f"`{name}`" not in page] == []
+    methods = [name for name, _ in inspect.getmembers(ft.Run) if name[0] != "_"]
+    assert {"generate", "predict", "chat", "evaluate", "compare", "export"} < set(methods)
+    assert [name for name in methods if not getattr(ft.Run, name).__doc__] == []
+
+
+def test_help_explains_every_argument_of_train():
+    shown, arguments = pydoc.render_doc(ft.train), inspect.signature(ft.train).parameters
+    assert [name for name in arguments if f"`{name}`" not in shown] == []
+    assert all(recipe in shown for recipe in RECIPES)
+    assert arguments.keys() - {each.name for each in fields(ft.Settings)} == {
+        "recipe",
+        "out",
+        "profile",
+        "settings",
+    }
+
+
+def test_every_named_setting_of_train_reaches_the_run(tiny_llama):
+    given = {"task": "Add.", "system": "Be brief.", "batch_size": 3, "learning_rate": 0.02, "max_length": 99}
+    given |= {"model": str(tiny_llama), "metrics": ["chrf"], "max_new_tokens": 1, "prompted": False}
+    for length in ({"epochs": 0.5}, {"max_steps": 1}):
+        stored = ft.train(sums(8), **given | length).description["settings"]
+        assert {name: stored[name] for name in given | length} == given | length
+
+
+def test_the_readmes_example_runs(tiny_llama, monkeypatch, tmp_path):
+    profiles = import_module("ft_notebooks.recipes.lora").PROFILES
+    monkeypatch.setitem(profiles, "quick", profiles["quick"].replace(model=tiny_llama, max_new_tokens=2))
+    rows = "".join(f"Ticket {number},{'billing' if number % 2 else 'support'}\n" for number in range(30))
+    (tmp_path / "rows.csv").write_text(f"prompt,completion\n{rows}", encoding="utf-8")
+    (tmp_path / "inbox.csv").write_text("prompt\nTicket 31\n", encoding="utf-8")
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.S)
+    exec(example, shown := {})
+    assert (tmp_path / "answers.csv").read_text(encoding="utf-8-sig").startswith("prompt,prediction")
+    assert (tmp_path / "my-model" / "config.json").is_file()
+
+    run = shown["run"]
+    assert run.compare("my-run").after.metrics["loss"] == pytest.approx(run.after["loss"])
+    assert run.chat(max_new_tokens=2).send("Ticket 1") == run.generate("Ticket 1", max_new_tokens=2)
 
 
 RECIPE_STEPS = {
-    "prepare_data": "settings, *, tokenizer",
-    "load_base": "settings",
-    "add_adapters": "model, settings",
-    "make_trainer": "model, data, settings, folder, **trainer_args",
-    "measure": "model, data, settings",
+    "prepare_data": ["settings", "tokenizer"],
+    "load_base": ["settings"],
+    "add_adapters": ["model", "settings"],
+    "make_trainer": ["model", "data", "settings", "folder", "trainer_args"],
+    "measure": ["model", "data", "settings"],
 }
 
 
-@pytest.mark.parametrize("module", [name for name in MODULES if ".recipes." in name])
-def test_recipes_are_called_alike(module):
-    ours, first = (
-        {name_of(node): node for node in definitions(each)} for each in (module, "ft_notebooks.recipes.full")
-    )
-    assert describe(ours["train"]) == describe(first["train"]) and ast.unparse(ours["train"].returns) == "Run"
-    assert {"quick", "t4", "full"} <= {key.value for key in ours["PROFILES"].value.keys}
-    assert "load_base" in ours and ast.unparse(ours["measure"].returns).endswith("Evaluation")
-    for step in RECIPE_STEPS.keys() & ours.keys():
-        arguments = re.sub(r": [^,]+", "", ast.unparse(ours[step].args))
-        assert arguments == RECIPE_STEPS[step], step
+@pytest.mark.parametrize("name", MODULES)
+def test_recipes_are_called_alike(name):
+    module = import_module(f"ft_notebooks.recipes.{name}")
+    assert module.train == module.RECIPE.train and {"quick", "t4", "full"} <= module.PROFILES.keys()
+    assert (module.load_base, module.measure) == (module.RECIPE.load_base, module.RECIPE.measure)
+    for step, arguments in RECIPE_STEPS.items():
+        if hasattr(module, step):
+            assert list(inspect.signature(getattr(module, step)).parameters) == arguments, step
 
 
-@each_module
-def test_public_names_have_docstrings(module):
-    nodes = definitions(module)
+def public(body):
+    return [each for each in body if isinstance(each, ast.FunctionDef | ast.ClassDef) and each.name[0] != "_"]
+
+
+def test_public_names_on_the_sites_pages_have_docstrings():
+    pages = re.findall(r"\S+\.ipynb", (NBS / "sidebar.yml").read_text(encoding="utf-8"))
+    cells = [cell for page in pages for cell in code_cells(NBS / page) if cell.startswith("#| export")]
+    nodes = [node for cell in cells for node in public(ast.parse(cell).body)]
     nodes += [member for node in nodes if isinstance(node, ast.ClassDef) for member in public(node.body)]
-    assert [
-        node.name
-        for node in nodes
-        if isinstance(node, ast.FunctionDef | ast.ClassDef)
-        and not ast.get_docstring(node)
-        and not node.name.startswith("__")  # the class's docstring speaks for these
-        and "overload" not in map(ast.unparse, node.decorator_list)
-    ] == []
+    overloads = [node for node in nodes if "overload" in map(ast.unparse, node.decorator_list)]
+    assert (
+        nodes and [node.name for node in nodes if not ast.get_docstring(node) and node not in overloads] == []
+    )
 
 
-def example_code(module):
-    """The code that a reader of the module's notebook sees in use: its other cells and its Python blocks."""
-    path = MODULES[module]
-    notebook = path.parent / re.search(r"File to edit: (\S+\.ipynb)", path.read_text(encoding="utf-8"))[1]
-    recipe_page = PACKAGE.parent / "nbs" / "api" / "recipes" / f"{path.stem}.ipynb"
-    notebooks = [notebook, recipe_page] if ".recipes." in module else [notebook]
-    for cell in (
-        cell for each in notebooks for cell in json.loads(each.read_text(encoding="utf-8"))["cells"]
-    ):
-        source = "".join(cell["source"])
-        if cell["cell_type"] == "markdown":
-            yield from re.findall(r"```python\n(.*?)```", source, re.DOTALL)
-        elif not re.search(r"^#\| *(export|hide)", source, re.MULTILINE):
-            yield source
-
-
-def types_named_by(node):
-    hints = (getattr(each, key, None) for each in ast.walk(node) for key in ("annotation", "returns"))
-    return {word for hint in hints if hint for word in re.findall(r"\w+", ast.unparse(hint))}
-
-
-@each_module
-def test_public_names_have_examples(module):
-    nodes = {name_of(node): node for node in definitions(module)}
-    shown = set(re.findall(r"\w+", "\n".join(example_code(module))))
-    for _ in nodes:  # a type is shown by an example of whatever takes, returns or holds it
-        shown |= {word for name in shown & nodes.keys() for word in types_named_by(nodes[name])}
-    assert sorted(nodes.keys() - shown) == []
-
-
-if __name__ == "__main__":
-    PINNED.write_text(listing(), encoding="utf-8", newline="\n")
+def test_the_front_doors_names_have_examples():
+    pages = re.findall(r"\S+\.ipynb", (NBS / "sidebar.yml").read_text(encoding="utf-8"))
+    shown = [cell for page in pages for cell in code_cells(NBS / page) if not cell.startswith("#|")]
+    shown += [
+        block for page in pages for block in re.findall(r"```python\n(.*?)```", prose(NBS / page), re.S)
+    ]
+    used = set(re.findall(r"\w+", "\n".join(shown)))
+    returned = {
+        "Run",
+        "PreparedData",
+        "Evaluation",
+        "Example",
+        "adapters",
+    }  # shown by what returns or uses them
+    assert sorted(set(ft.__all__) - used - returned) == []

@@ -8,7 +8,7 @@ __all__ = ['RECIPES', 'find_recipe', 'early_part', 'train']
 # %% ../../nbs/api/recipes/recipes.ipynb #59cb4e67
 import os
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -50,6 +50,18 @@ class _FromProfile:
 
 _PROFILE: Any = _FromProfile()
 
+
+def _chosen(recipe: "str | Recipe[Any]", given: Mapping[str, object]) -> "Recipe[Any]":
+    if isinstance(recipe, str):
+        if early := early_part(recipe):
+            early.prepare_process(given)
+        return find_recipe(recipe)
+    if recipe.name in RECIPES and recipe is not find_recipe(recipe.name):
+        raise InputError(
+            f"The course has a recipe called {recipe.name!r}, and would open this run as its own. Rename yours."
+        )
+    return recipe
+
 # %% ../../nbs/api/recipes/recipes.ipynb #df01576f
 def train(
     data: "DataSource | None" = None,
@@ -71,8 +83,6 @@ def train(
 ) -> "Run":
     """Fine-tune a model, measure it before and after on held-out rows, and return the saved `Run`.
 
-    Call it again to continue a run that was stopped. Bad input raises `InputError`, which names the remedy.
-
     - `data`: a file, folder or Hub data set, a list of those, or rows. By default the profile's own.
     - `eval_data`: the held-out rows. Without it, some of `data` are set aside.
     - `recipe`: lora, full, translation, seq2seq, router, long-context, preference, or a `Recipe` of your own.
@@ -82,39 +92,16 @@ def train(
     - `task`: what the model is to do, in a sentence or two, for the few-shot baseline.
     - `system`: a system prompt for every conversation that has none.
     - `epochs`, `max_steps`: the length of the run, in passes over the data or in optimizer steps.
-    - `batch_size`: examples per optimizer step.
-    - `learning_rate`: its peak.
-    - `max_length`: the most tokens in an example.
+    - `batch_size`, `learning_rate`, `max_length`: examples per step, the peak rate, most tokens in an example.
     - `metrics`: names such as exact_match and chrf, or functions of (output, reference). By default what suits.
     - `settings`: any other field of `Settings`, `LoraSettings` or the recipe's own class, or a `config` file.
     """
-    common: dict[str, object] = {
-        "model": model,
-        "task": task,
-        "system": system,
-        "epochs": epochs,
-        "max_steps": max_steps,
-    }
-    common |= {
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-        "max_length": max_length,
-        "metrics": metrics,
-    }
-    places = {"data": data, "eval_data": eval_data, "out": out, "profile": profile}
-    given = with_config(
-        {name: value for name, value in common.items() if value is not _PROFILE}
-        | {name: value for name, value in places.items() if value is not None}
-        | settings
-    )
-    if isinstance(recipe, str):
-        if early := early_part(recipe):
-            early.prepare_process(given)
-        recipe = find_recipe(recipe)
-    elif recipe.name in RECIPES and recipe is not find_recipe(recipe.name):
-        raise InputError(
-            f"The course has a recipe called {recipe.name!r}, and would open this run as its own. Rename yours."
-        )
+    common = dict(model=model, task=task, system=system, epochs=epochs, max_steps=max_steps, metrics=metrics)
+    common |= dict(batch_size=batch_size, learning_rate=learning_rate, max_length=max_length)
+    places = dict(data=data, eval_data=eval_data, out=out, profile=profile)
+    settings |= {name: value for name, value in common.items() if value is not _PROFILE}
+    given = with_config(settings | {name: value for name, value in places.items() if value is not None})
+    recipe = _chosen(recipe, given)
     from ft_notebooks.pipeline import run_recipe  # only now, since it imports torch
 
     return run_recipe(recipe, given)

@@ -121,7 +121,7 @@ def stored_settings(settings: Settings) -> dict[str, Any]:
         values["model"] = str(Path(settings.model).resolve())
     return dict(as_json(values))
 
-
+# %% ../../nbs/api/run_folder/identity.ipynb #e2bc3183
 def describe(settings: Settings, data: PreparedData) -> Description:
     """Everything that is known about a run before it starts."""
     return {
@@ -139,7 +139,7 @@ def describe(settings: Settings, data: PreparedData) -> Description:
     }
 
 
-def rope_of(model: PreTrainedModel) -> dict[str, object] | None:
+def rope_of(model: PreTrainedModel) -> dict[str, Any] | None:
     """The model's rotary position settings and its window, if it has any."""
     config = model.config.get_text_config(decoder=True)
     if not (parameters := getattr(config, "rope_parameters", None)):
@@ -220,7 +220,7 @@ def _refuse_changed_base(folder: Path, stored: Description, settings: Settings) 
             f"Restore it. For a new run: {_ANOTHER_FOLDER.lower()}."
         )
 
-
+# %% ../../nbs/api/run_folder/identity.ipynb #bb953533
 def stored_run(folder: Path, description: Description, settings: Settings) -> Description | None:
     """The folder's own description, or nothing if it is empty. Raises `InputError` if it is not this run's."""
     if not (folder / "run.json").exists():
@@ -238,7 +238,8 @@ def stored_run(folder: Path, description: Description, settings: Settings) -> De
     if changed:
         raise InputError(
             f"{folder} holds a run with different {changed}. To continue it, give its folder as out= "
-            "(--out), and no other values than it began with. For a new run, choose another folder with out= (--out), or delete this one."
+            "(--out), and no other values than it began with. "
+            "For a new run, choose another folder with out= (--out), or delete this one."
         )
     _refuse_changed_base(folder, stored, settings)
     return stored

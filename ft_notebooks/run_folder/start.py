@@ -36,7 +36,7 @@ class Start:
     binding: _Values  # the weights cannot be used with any others
     usual: _Values  # what to go on with, unless told otherwise
 
-
+# %% ../../nbs/api/run_folder/start.ipynb #07391e3b
 _FROM_ADAPTER = {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
 
 
@@ -74,7 +74,7 @@ def find_start(path: str) -> Start:
     binding["new_tokens"] = tuple(settings.get("new_tokens", ()))
     return Start(folder, is_adapter, settings["model"], base["fingerprint"], binding, usual)
 
-
+# %% ../../nbs/api/run_folder/start.ipynb #6f032812
 def _taken_over(preset: Settings, given: _Values) -> _Values:
     """The settings that a run gets from its `start_from`, beside those that were `given`."""
     start, known = find_start(str(given["start_from"])), {each.name for each in fields(preset)}
@@ -137,7 +137,7 @@ def checked_start(settings: Settings) -> Start:
         )
     return start
 
-
+# %% ../../nbs/api/run_folder/start.ipynb #a26675b0
 def mark_started(model: PreTrainedModel, source: object) -> None:
     """Note that `model` has the weights of `start_from`."""
     model._started = True

@@ -74,7 +74,7 @@ def unused_card() -> str | None:
         )
     return 'This build of PyTorch has no CUDA, so the NVIDIA card is not used. See "On a GPU" in the README.'
 
-
+# %% ../../nbs/api/runtime/runtime.ipynb #18e92e11
 def _cpu_precisions() -> list[str]:
     return ["mixed", "fp32", "bf16"] if multiplies_in_bf16() else ["fp32", "mixed", "bf16"]
 

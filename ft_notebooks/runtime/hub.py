@@ -96,7 +96,7 @@ def explained(model: str) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(_explain(model, error)) from error
 
-
+# %% ../../nbs/api/runtime/hub.ipynb #5ef944ac
 def load_config(
     model: str, *, revision: str | None = None, trust_remote_code: bool = False
 ) -> "PreTrainedConfig":
