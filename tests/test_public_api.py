@@ -5,7 +5,6 @@ import inspect
 import io
 import pydoc
 import re
-import shlex
 import subprocess
 import sys
 from contextlib import redirect_stdout, suppress
@@ -72,7 +71,7 @@ def names_in(text):
     """The full name of everything of ours that `text` imports, or reaches through `ft` or a recipe."""
     for module, names in re.findall(r"from (ft_notebooks[\w.]*) import (\([^)]*\)|[\w, ]+)", text):
         yield from (f"{module}.{name}" for name in re.findall(r"(?<!as )\b(?!as\b)\w+", names))
-    yield from (f"ft_notebooks{name}" for name in re.findall(r"(?<![\w.-])ft((?:\.\w+)+)", text))
+    yield from (f"ft_notebooks{name}" for name in re.findall(r"(?<![\w./-])ft((?:\.\w+)+)", text))
     for module in set(MODULES) & set(re.findall(r"recipes import (\w+)", text)):
         found = re.findall(rf"(?<![\w./]){module}\.(?!ipynb)(\w+)(?=[(\[`])", text)
         yield from (f"ft_notebooks.recipes.{module}.{name}" for name in found)
@@ -108,9 +107,10 @@ def flags_of(*command):
 @each_page
 def test_the_commands_and_flags_that_the_docs_show_exist(page):
     for line in re.findall(r"(?:^|`)ft-notebooks ([a-z][^`\n#]*)", prose(page).replace("\\\n", " "), re.M):
-        words = shlex.split(line)
-        command = words[:2] if words[1:2] and words[1] in RECIPES else words[:1]
-        known = flags_of(*command)
+        words = line.split()
+        known = flags_of(words[0])
+        if words[1:] and words[1] in RECIPES:  # which has flags of its own
+            known = known | flags_of("train", words[1])
         assert "--help" in known and {word for word in words if word.startswith("--")} <= known, line
 
 
@@ -213,5 +213,6 @@ def test_the_front_doors_names_have_examples():
         "Evaluation",
         "Example",
         "adapters",
+        "nf4_config",
     }  # shown by what returns or uses them
     assert sorted(set(ft.__all__) - used - returned) == []

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['IF_UNSTATED', 'data_fingerprint', 'weights_fingerprint', 'library_versions', 'as_json', 'stored_settings', 'describe',
-           'rope_of', 'identity_of', 'differences', 'with_precision_of', 'stored_run', 'settings_in', 'locate_base',
+           'rope_of', 'settings_in', 'identity_of', 'differences', 'with_precision_of', 'stored_run', 'locate_base',
            'resumed_settings']
 
 # %% ../../nbs/api/run_folder/identity.ipynb #1ade3ae0
@@ -148,6 +148,16 @@ def rope_of(model: PreTrainedModel) -> dict[str, Any] | None:
     return {"rope_parameters": as_json(parameters), "max_position_embeddings": window}
 
 # %% ../../nbs/api/run_folder/identity.ipynb #8c6fb158
+# A file with no `validation` is of a run that trains on all its rows, and has to go on doing so.
+IF_UNSTATED = {"validation": 0}
+
+
+def settings_in(stored: Description, kind: type[Settings]) -> dict[str, Any]:
+    """The value that a stored run has for each field of `kind`."""
+    values = IF_UNSTATED | stored["settings"]
+    return {each.name: values.get(each.name, as_json(each.default)) for each in fields(kind)}
+
+
 def identity_of(description: Description, settings: Settings) -> dict[str, object]:
     """What must stay as it is for a run to be continued."""
     base = description["base_model"]
@@ -245,16 +255,6 @@ def stored_run(folder: Path, description: Description, settings: Settings) -> De
     return stored
 
 # %% ../../nbs/api/run_folder/identity.ipynb #d5cf22c8
-# A file with no `validation` is of a run that trains on all its rows, and has to go on doing so.
-IF_UNSTATED = {"validation": 0}
-
-
-def settings_in(stored: Description, kind: type[Settings]) -> dict[str, Any]:
-    """The value that a stored run has for each field of `kind`."""
-    values = IF_UNSTATED | stored["settings"]
-    return {each.name: values.get(each.name, as_json(each.default)) for each in fields(kind)}
-
-
 def locate_base(description: Description, folder: Path) -> str:
     """The base model's name, or its folder: the one it was in, or one that has moved along with the run."""
     base, name = description["base_model"], str(description["settings"]["model"])
