@@ -18,6 +18,19 @@ from .runs import AnswerOptions, Run, load_run
 from .runtime.messages import log
 from .viewer import printable
 
+# %% ../nbs/api/chat.ipynb #b9b690ef
+def _cell_number() -> int | None:
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    return int(shell.execution_count) if shell else None
+
+
+class _Printed(str):
+    cell: int | None = None
+
+    def _ipython_display_(self) -> None:
+        if self.cell != _cell_number():
+            print(repr(self))
+
 # %% ../nbs/api/chat.ipynb #52c594e6
 class Chat:
     """A conversation with a run, or a run's folder. `messages` holds it. `options` are those of `Run.generate`."""
@@ -32,28 +45,22 @@ class Chat:
         self.run = run if isinstance(run, Run) else load_run(run)
         self.messages: list[Turn] = []
         self._limit, self._options = max_new_tokens, options
-        self._opening = self.run.conversations(["?"], options)[0][
-            :-1
-        ]  # also refuses a missing language pair now
+        # The system turn, if there is one. Asking for it also refuses a missing language pair now.
+        self._system = self.run.conversations(["?"], options)[0][:-1]
 
-    def _answer(self, text: str, output: TextIO) -> str:
-        turn = {"role": "user", "content": text}
-        alone = (
-            self.run.description["prompt_prefix"]
-            or self.run.language_pairs
-            or self.run.model.config.is_encoder_decoder
-        )
-        prompt, answer = text if alone else [*self._opening, *self.messages, turn], ""
-        for piece in self.run.stream(prompt, max_new_tokens=self._limit, **self._options):
+    def send(self, text: str, output: TextIO | None = None) -> str:
+        """Say `text`. The answer is printed, to `output` if given, while it is written, and returned."""
+        run, turn, answer = self.run, {"role": "user", "content": text}, ""
+        alone = run.description["prompt_prefix"] or run.language_pairs or run.model.config.is_encoder_decoder
+        prompt = text if alone else [*self._system, *self.messages, turn]
+        for piece in run.stream(prompt, max_new_tokens=self._limit, **self._options):
             print(printable(piece), end="", file=output, flush=True)
             answer += piece
         print(file=output, flush=True)
         self.messages += [turn, {"role": "assistant", "content": answer}]
-        return answer
-
-    def send(self, text: str) -> str:
-        """Say `text`. The answer is printed while it is written, and returned."""
-        return self._answer(text, sys.stdout)
+        printed = _Printed(answer)
+        printed.cell = _cell_number()
+        return printed
 
     def reset(self) -> None:
         """Forget the conversation so far."""
@@ -68,13 +75,12 @@ class Chat:
                     if text == "/reset":
                         self.reset()
                     elif text:
-                        self._answer(text, output or sys.stdout)
+                        self.send(text, output)
                 except InputError as error:
                     if not self.messages:
                         raise
                     log.warning(f"{error} /reset starts a new conversation.")
 
     def _repr_html_(self) -> str:
-        return html_table(
-            [["who", "said"], *([turn["role"], printable(turn["content"])] for turn in self.messages)]
-        )
+        turns = [[turn["role"], printable(turn["content"])] for turn in self.messages]
+        return html_table([["who", "said"], *turns])

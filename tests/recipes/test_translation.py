@@ -71,14 +71,12 @@ def test_a_list_is_asked_in_the_languages_of_the_run(run, monkeypatch):
 
 
 def test_a_file_keeps_its_lines_and_is_never_overwritten(run):
-    Path("in.txt").write_text("Hello.\r\n\r\nCafé", encoding="utf-16", newline="")
-    lines = (
-        translation.translate_file(run, "in.txt", "out.txt", max_new_tokens=3).read_text("utf-8").split("\n")
-    )
-    expected = translation.translate(run, ["Hello.", "", "Café"], max_new_tokens=3)
+    Path("in.txt").write_text("Hello.\r\n\r\nCafé\r\nYes, thanks.", encoding="utf-16", newline="")
+    lines = run.predict("in.txt", "out.txt", max_new_tokens=3).read_text("utf-8").split("\n")
+    expected = translation.translate(run, ["Hello.", "", "Café", "Yes, thanks."], max_new_tokens=3)
     assert lines == [*(" ".join(text.split()) for text in expected), ""]
-    with pytest.raises(InputError, match="Cannot create in.txt"):
-        translation.translate_file(run, "in.txt", "in.txt")
+    with pytest.raises(InputError, match="in.txt exists already"):
+        run.predict("in.txt", "in.txt")
 
 
 def test_the_full_profile_asks_for_data():

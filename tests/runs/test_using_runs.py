@@ -8,6 +8,7 @@ from pathlib import Path
 import openpyxl
 import pyarrow.parquet as pq
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
 from tiny import CHATML, chat, save_tiny_model, sums
 from transformers import GenerationConfig, pipeline
 
@@ -20,6 +21,7 @@ from ft_notebooks.generation import generate
 from ft_notebooks.predicting import predict_file
 from ft_notebooks.recipes import lora, translation
 from ft_notebooks.runs import compare_runs, load_run
+from ft_notebooks.viewer import printable
 
 SHORT = {"max_steps": 2, "batch_size": 3, "max_new_tokens": 6, "prompted": False, "device": "cpu"}
 SYSTEM = 'Wees "kort" {{ 1 }}.'
@@ -103,6 +105,9 @@ def test_a_run_of_several_language_pairs_uses_each_rows_own_and_asks_for_one(bas
     assert translation.translate(load_run(run.folder, target_language="nl"), ["Word"], max_new_tokens=6) == [
         dutch
     ]
+    Path("in.txt").write_text("Word\n", encoding="utf-8")
+    written = load_run(run.folder, target_language="nl").predict("in.txt", "out.txt", max_new_tokens=6)
+    assert written.read_text(encoding="utf-8") == " ".join(dutch.split()) + "\n"
     lines = predict_file(run, jsonl(rows[8:]), "out.jsonl", max_new_tokens=6).read_bytes().splitlines()
     assert [json.loads(line)["prediction"] for line in lines] == [
         each["output"] for each in run.evaluation().samples
@@ -151,6 +156,21 @@ def test_chat_remembers_until_it_is_reset(run, monkeypatch, capsys):
         and said.endswith(opening)
         and said != opening * 3
     )
+
+
+def test_a_notebook_shows_a_chats_answer_once(run, capsys):
+    shell = InteractiveShell.instance()
+    try:
+        shell.push({"talk": run.chat(max_new_tokens=6)})
+        shell.run_cell("(answer := talk.send('Hi'))", store_history=True)
+        answer = asked(run, "Hi", system=SYSTEM)
+        shown = capsys.readouterr().out
+        assert printable(answer) in shown and repr(answer) not in shown and shell.user_ns["answer"] == answer
+        shell.run_cell("answer", store_history=True)  # a later cell has not printed it
+        assert repr(answer) in capsys.readouterr().out
+    finally:
+        shell.restore_sys_module_state()
+        InteractiveShell.clear_instance()
 
 
 def read_back(path):
