@@ -21,6 +21,7 @@ from .errors import InputError
 from .runtime.hub import context_window
 from .runtime.messages import log, summarize
 from .settings import Settings
+from .templates import MakeLabels
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -39,6 +40,7 @@ class PreparedData:
     system: str | None = None  # the system prompt that was given, or that every training row has
     systems_differ: bool = False
     language_pairs: tuple[tuple[str, str], ...] = ()
+    validation: Dataset | None = None  # examples that the recipe has already taken out of `train`
 
     def as_prompted(self, messages: list[Turn]) -> list[Turn]:
         """What the model is given, to answer a held-out conversation."""
@@ -74,44 +76,15 @@ def announced(report: DataReport, title: str, window: int | None) -> DataReport:
     return report
 
 
-def _subset(report: DataReport, positions: list[int]) -> tuple[Dataset, Dataset]:
-    """The rows at `positions`, and their examples."""
-    examples = np.isin(column_of(report.examples, "row"), positions).nonzero()[0]
-    return report.rows.select(positions), report.examples.select(examples)
+def _refuse_many_dropped(report: DataReport) -> None:
+    meant = report.rows_read - sum(finding.kind == "marked" for finding in report.findings)
+    if (dropped := meant - report.rows_kept) > _MOST_DROPPED * meant:
+        raise InputError(
+            f"{dropped:,} of the {meant:,} training rows would be dropped, which is more than 20%. "
+            "Mend them, or pass allow_dropped=True (--allow-dropped).\n" + "\n".join(report.summary()[1:])
+        )
 
-
-def _split(report: DataReport, settings: Settings) -> tuple[list[int], list[int]]:
-    held_out = settings.held_out if settings.held_out < 1 else int(settings.held_out)
-    train, held = split_positions(report.rows, held_out, settings.seed)
-    log.info(
-        f"No held-out data was given, so {len(held):,} of the rows are set aside (seed {settings.seed})."
-    )
-    return train, held
-
-
-def _at_most(positions: list[int], settings: Settings) -> list[int]:
-    if settings.max_eval_rows is None or len(positions) <= settings.max_eval_rows:
-        return positions
-    log.info(f"Measuring {settings.max_eval_rows:,} of the {len(positions):,} held-out rows (max_eval_rows).")
-    return sorted(random.Random(settings.seed).sample(positions, settings.max_eval_rows))
-
-
-def prepare_loaded(
-    settings: Settings,
-    train: LoadedData | None,
-    held_out: LoadedData | None,
-    tokenizer: "PreTrainedTokenizerBase",
-) -> PreparedData:
-    """`prepare_data` for rows that were already read. Without `train`, it prepares an evaluation."""
-    checker = Checker(settings, tokenizer)
-    window = checker.config and context_window(checker.config)
-    reports = [
-        announced(checker.check(data), title, window) if data else None
-        for data, title in [(train, "Training data"), (held_out, "Held-out data")]
-    ]
-    return assemble(settings, *reports)
-
-
+# %% ../nbs/api/preparation.ipynb #8c12554a
 def _systems_and_pairs(rows: Dataset) -> tuple[list[str | None], tuple[tuple[str, str], ...]]:
     """Up to two of the conversations' system prompts, or None for having none, and all their language pairs."""
     systems: dict[str | None, None] = {}
@@ -124,41 +97,52 @@ def _systems_and_pairs(rows: Dataset) -> tuple[list[str | None], tuple[tuple[str
     return list(systems), tuple(pairs)
 
 
-def assemble(settings: Settings, train: DataReport | None, held_out: DataReport | None) -> PreparedData:
-    """The last step of `prepare_data`, from the checked training and held-out rows."""
-    report, held_report = train or held_out, held_out or train
-    if report is None or held_report is None:
-        raise InputError("There is no data. Give data= (--data).")
-    meant = report.rows_read - sum(finding.kind == "marked" for finding in report.findings)
-    dropped = meant - report.rows_kept
-    if train and dropped > _MOST_DROPPED * meant and not settings.allow_dropped:
-        raise InputError(
-            f"{dropped:,} of the {meant:,} training rows would be dropped, which is more than 20%. "
-            "Mend them, or pass allow_dropped=True (--allow-dropped).\n" + "\n".join(report.summary()[1:])
-        )
-    if held_out:
-        kept, held = list(range(report.rows_kept if train else 0)), list(range(held_report.rows_kept))
-    else:
-        kept, held = _split(report, settings)
-    if train and held_out:
-        report.findings.extend(overlap := find_overlap(report.rows, held_report.rows))
-        report.findings.extend(held_report.findings)
-        for line in summarize(overlap):
-            log.warning(line)
-    train_rows, train_examples = _subset(report, kept)
-    held_rows, held_examples = _subset(held_report, _at_most(held, settings))
-    systems, pairs = _systems_and_pairs(train_rows)
-    system = settings.system or (systems[0] if len(systems) == 1 else None)
+def _shared_system(given: str | None, systems: list[str | None], held_out: Dataset) -> str | None:
+    system = given or (systems[0] if len(systems) == 1 else None)
     if len(systems) > 1 and not system:
         log.warning(
             "The training rows differ in their system prompts, so the run stores none. When you use it, give "
             "the one you want with system= (--system)."
         )
-    elif system and None in _systems_and_pairs(held_rows)[0]:
+    elif system and None in _systems_and_pairs(held_out)[0]:
         log.warning(
             "Some held-out rows lack the system prompt that the training rows share, and are measured without "
             "it. To give it to them too, as `evaluate` and `generate` will, set system= (--system)."
         )
+    return system
+
+# %% ../nbs/api/preparation.ipynb #bcffb253
+def _subset(report: DataReport, positions: list[int]) -> tuple[Dataset, Dataset]:
+    """The rows at `positions`, and their examples."""
+    examples = np.isin(column_of(report.examples, "row"), positions).nonzero()[0]
+    return report.rows.select(positions), report.examples.select(examples)
+
+
+def assemble(settings: Settings, train: DataReport | None, held_out: DataReport | None) -> PreparedData:
+    """The last step of `prepare_data`, from the checked training and held-out rows."""
+    if (report := train or held_out) is None:
+        raise InputError("There is no data. Give data= (--data).")
+    if train and not settings.allow_dropped:
+        _refuse_many_dropped(train)
+    if held_out:
+        kept, held = list(range(train.rows_kept if train else 0)), list(range(held_out.rows_kept))
+    else:
+        size = settings.held_out if settings.held_out < 1 else int(settings.held_out)
+        kept, held = split_positions(report.rows, size, settings.seed)
+        log.info(
+            f"No held-out data was given, so {len(held):,} of the rows are set aside (seed {settings.seed})."
+        )
+    if train and held_out:
+        overlap = find_overlap(train.rows, held_out.rows)
+        train.findings.extend(overlap + held_out.findings)
+        for line in summarize(overlap):
+            log.warning(line)
+    if (most := settings.max_eval_rows) is not None and len(held) > most:
+        log.info(f"Measuring {most:,} of the {len(held):,} held-out rows (max_eval_rows).")
+        held = sorted(random.Random(settings.seed).sample(held, most))
+    train_rows, train_examples = _subset(report, kept)
+    held_rows, held_examples = _subset(held_out or report, held)
+    systems, pairs = _systems_and_pairs(train_rows)
     languages = report.rows[0]["languages"] if len(pairs) < 2 else None
     return PreparedData(
         train=train_examples,
@@ -167,10 +151,27 @@ def assemble(settings: Settings, train: DataReport | None, held_out: DataReport 
         held_out_rows=held_rows,
         report=report,
         prompt_prefix=translation_prompt("", *languages) if languages else "",
-        system=system,
+        system=_shared_system(settings.system, systems, held_rows),
         systems_differ=len(systems) > 1,
         language_pairs=pairs,
     )
+
+# %% ../nbs/api/preparation.ipynb #cc062a8f
+def prepare_loaded(
+    settings: Settings,
+    train: LoadedData | None,
+    held_out: LoadedData | None,
+    tokenizer: "PreTrainedTokenizerBase",
+    make_labels: MakeLabels | None = None,
+) -> PreparedData:
+    """`prepare_data` for rows that were already read. Without `train`, it prepares an evaluation."""
+    checker = Checker(settings, tokenizer, make_labels)
+    window = checker.config and context_window(checker.config)
+    reports = [
+        announced(checker.check(data), title, window) if data else None
+        for data, title in [(train, "Training data"), (held_out, "Held-out data")]
+    ]
+    return assemble(settings, *reports)
 
 # %% ../nbs/api/preparation.ipynb #2b6e92d2
 def prepare_data(settings: Settings, *, tokenizer: "PreTrainedTokenizerBase | None" = None) -> PreparedData:

@@ -11,12 +11,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from itertools import zip_longest
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import pyarrow as pa
 from transformers import PreTrainedModel
 
-from .checks import EXAMPLE_COLUMNS
+from .checks import EXAMPLE_COLUMNS, stored_example
 from .checks.report import column_of
 from .data import iter_rows, store_batches
 from .data.conversations import Turn, is_answer
@@ -26,11 +26,10 @@ from .metrics import fields_of, kind_of, parsed
 from .preparation import PreparedData
 from .runtime.hub import context_window
 from .runtime.messages import counted, log
-from .settings import Settings
+from .settings import SettingsT
 from .templates import IGNORED, ChatRenderer, PairRenderer, renderer_for
 
 # %% ../nbs/api/prompting.ipynb #b17d7541
-_S = TypeVar("_S", bound=Settings)
 _Exchange: TypeAlias = tuple[str, str]
 _ROWS_LOOKED_AT, _MOST_LISTED = 2000, 100
 
@@ -44,9 +43,7 @@ def _exchanges(data: PreparedData, seed: int) -> list[_Exchange]:
     for row in iter_rows(rows):
         turns = [turn for turn in row["messages"] or () if turn["role"] != "system"][:2]
         plain = [turn["role"] for turn in turns] == ["user", "assistant"] and not turns[1].get("tool_calls")
-        if (
-            plain and is_answer(turns[1]) and opening_key(turns, None) not in held_out
-        ):  # or it would be shown the answer
+        if plain and is_answer(turns[1]) and opening_key(turns, None) not in held_out:
             found.append((turns[0]["content"], turns[1]["content"]))
     return found
 
@@ -71,7 +68,7 @@ def _described(answers: list[str]) -> str:
 
 # %% ../nbs/api/prompting.ipynb #301c29b2
 @dataclass(frozen=True, kw_only=True)
-class _PromptedData(PreparedData):
+class _FewShotData(PreparedData):
     task: str
     exchanges: list[_Exchange]
 
@@ -82,17 +79,15 @@ class _PromptedData(PreparedData):
             shown = [f"Input: {question}\nOutput: {answer}" for question, answer in self.exchanges]
             text = "\n\n".join([task, *shown, f"Input: {rest[0]['content']}\nOutput:"])
             return [{"role": "user", "content": text}, *rest[1:]]
-        turns = [
-            {"role": role, "content": text}
-            for exchange in self.exchanges
-            for role, text in zip(("user", "assistant"), exchange, strict=True)
-        ]
-        return [{"role": "system", "content": task}, *turns, *rest]
+        turns: list[Turn] = [{"role": "system", "content": task}]
+        for question, answer in self.exchanges:
+            turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        return turns + rest
 
 
 def _with_examples(
-    data: _PromptedData, offered: list[_Exchange], renderer: ChatRenderer | PairRenderer, most: int, room: int
-) -> _PromptedData | None:
+    data: _FewShotData, offered: list[_Exchange], renderer: ChatRenderer | PairRenderer, most: int, room: int
+) -> _FewShotData | None:
     """`data` with the first of the `offered` examples that add at most `room` tokens to a prompt."""
     question = [{"role": "user", "content": "?"}]
     room += len(renderer.prompt_ids(question))
@@ -105,12 +100,10 @@ def _with_examples(
     return data
 
 # %% ../nbs/api/prompting.ipynb #7c73bac4
-def _encoded(data: _PromptedData, renderer: ChatRenderer | PairRenderer) -> Iterator[pa.RecordBatch]:
+def _encoded(data: _FewShotData, renderer: ChatRenderer | PairRenderer) -> Iterator[pa.RecordBatch]:
     trained: dict[int, int] = defaultdict(int)
-    for number, count in zip(
-        *(column_of(data.held_out, name) for name in ("row", "trained_tokens")), strict=True
-    ):
-        trained[number] += count
+    for example in data.held_out.select_columns(["row", "trained_tokens"]):
+        trained[example["row"]] += example["trained_tokens"]
     for number, (row, left) in enumerate(zip(iter_rows(data.held_out_rows), trained.values(), strict=True)):
         messages, tools = row["messages"] or [], row["tools"]
         for end in range(1, len(messages)):
@@ -123,19 +116,18 @@ def _encoded(data: _PromptedData, renderer: ChatRenderer | PairRenderer) -> Iter
                 labels = example["labels"]
                 start = len(labels) - labels[::-1].index(IGNORED)  # of the last answer
                 example["labels"] = [IGNORED] * start + labels[start:]
-            count = len(example["labels"]) - example["labels"].count(IGNORED)
-            left -= count
-            counts = {"tokens": len(example["input_ids"]), "trained_tokens": count, "row": number}
-            yield pa.RecordBatch.from_pylist([{**example, **counts}], EXAMPLE_COLUMNS.arrow_schema)
+            left -= len(example["labels"]) - example["labels"].count(IGNORED)
+            stored = stored_example(example, number, data.encoder_decoder)
+            yield pa.RecordBatch.from_pylist([stored], EXAMPLE_COLUMNS.arrow_schema)
 
-
+# %% ../nbs/api/prompting.ipynb #9f936266
 def measure_prompted(
     model: PreTrainedModel,
     data: PreparedData,
-    settings: _S,
-    measure: Callable[[PreTrainedModel, PreparedData, _S], Evaluation] = measure_answers,
+    settings: SettingsT,
+    measure: Callable[[PreTrainedModel, PreparedData, SettingsT], Evaluation] = measure_answers,
 ) -> Evaluation | None:
-    """`measure` the base `model` when it is told the task and shown examples. None for plain text."""
+    """The few-shot baseline: `measure` the base `model`, told the task and shown examples. None for plain text."""
     if not settings.prompted or not all(row["messages"] for row in iter_rows(data.held_out_rows)):
         return None
     renderer, exchanges = renderer_for(data.tokenizer, model.config), _exchanges(data, settings.seed)
@@ -143,7 +135,7 @@ def measure_prompted(
     if window := context_window(model.config):
         longest = int(column_of(data.held_out, "tokens").max())
         room = min(room, window - longest - min(settings.max_new_tokens, (window - longest) // 2))
-    told = _PromptedData(
+    told = _FewShotData(
         **{each.name: getattr(data, each.name) for each in fields(PreparedData)},
         task=settings.task or _described([answer for _, answer in exchanges]),
         exchanges=[],
@@ -151,17 +143,18 @@ def measure_prompted(
     shown = _with_examples(told, _each_kind_in_turn(exchanges), renderer, settings.prompted_examples, room)
     if shown is None:
         log.warning(
-            f"The prompted rival is left out: its description is longer than the {room:,} tokens that max_length "
+            f"The few-shot baseline is left out: its description is longer than the {room:,} tokens that max_length "
             "and the model's window leave. Shorten task (--task)."
         )
         return None
-    note = f"told the task{'' if settings.task else ' in general words (set task to say more)'}"
-    note += f", and shown {counted(len(shown.exchanges), 'training example')}"
-    log.info(f"Measuring the base model when it is {note}.")
-    evaluation = measure(
-        model, replace(shown, held_out=store_batches(_encoded(shown, renderer), EXAMPLE_COLUMNS)), settings
+    note = (
+        f"the base model, told the task{'' if settings.task else ' in general words (set task to say more)'}"
     )
-    evaluation.notes["prompted"] = f"the base model, {note}"
+    note += f", and shown {counted(len(shown.exchanges), 'training example')}"
+    log.info(f"Measuring the few-shot baseline: {note}.")
+    shown = replace(shown, held_out=store_batches(_encoded(shown, renderer), EXAMPLE_COLUMNS))
+    evaluation = measure(model, shown, settings)
+    evaluation.notes["prompted"] = note
     if settings.train_on_prompts:  # the other two losses count the prompts as well
         evaluation.metrics.pop("loss", None)
         evaluation.tallies.pop("loss", None)

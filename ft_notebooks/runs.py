@@ -525,4 +525,4 @@ def compare_runs(
             "Give rows that neither trained on, with eval_data= (--eval-data)."
         )
     other.notes = {"A": str(runs[0].folder), "B": str(runs[1].folder)} | other.notes
-    return Comparison(one, other, _names=("A", "B"))
+    return Comparison(one, other, names=("A", "B"))

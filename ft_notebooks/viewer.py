@@ -10,6 +10,7 @@ import html
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -92,3 +93,49 @@ def show_tokens(
         return TokenView([(text, trained) for ids, trained in runs for text in _pieces(tokenizer, ids)])
     source, target = ([(text, trained) for text in _pieces(tokenizer, ids)] for ids, trained in runs)
     return TokenView([*source, ("\n\n", False), *target])
+
+# %% ../nbs/api/viewer.ipynb #c0d3bb3c
+Table = list[list[str]]
+Block = str | Table | TokenView
+
+
+def _text_table(table: Table) -> str:
+    header, *body = table = [[printable(cell) for cell in line] for line in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    if sum(widths) + 2 * len(widths) > 120 or any("\n" in cell for line in body for cell in line):
+        records = (
+            [f"{name + ':':<11}{cell}" for name, cell in zip(header, line, strict=True)] for line in body
+        )
+        wrap = textwrap.TextWrapper(100, subsequent_indent=" " * 11).fill
+        return "\n\n".join("\n".join(map(wrap, record)) for record in records)
+    columns = []
+    for column, width in zip(zip(*table, strict=True), widths, strict=True):
+        numbers = re.fullmatch(r"[-\d.,]*", "".join(column[1:]))
+        columns.append([cell.rjust(width) if numbers else cell.ljust(width) for cell in column])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def blocks_as_text(*blocks: Block) -> str:
+    """The blocks for a terminal. Empty ones are left out."""
+    shown = (_text_table(each) if isinstance(each, list) else each for each in blocks if each)
+    return "\n\n".join(printable(each) if isinstance(each, str) else repr(each) for each in shown)
+
+# %% ../nbs/api/viewer.ipynb #0b42f379
+def _html(block: Block) -> str:
+    if isinstance(block, TokenView):
+        return block._repr_html_()
+    if isinstance(block, str):
+        return "<p>{}</p>".format(html.escape(printable(block)).replace("\n", "<br>"))
+    lines, style = "", 'style="text-align:left;vertical-align:top"'
+    for line in block:
+        tag = "td" if lines else "th"
+        cells = "".join(f"<{tag} {style}>{html.escape(printable(cell))}</{tag}>" for cell in line)
+        lines += f"<tr>{cells}</tr>"
+    return f"<table>{lines}</table>"
+
+
+def blocks_as_html(*blocks: Block) -> str:
+    """The blocks for a notebook. The class keeps MathJax from reading their dollar signs as formulas."""
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore">{"".join(_html(each) for each in blocks if each)}</div>'
+    )

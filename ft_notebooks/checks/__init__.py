@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 from datasets import Dataset, Features, List, Value
 
+from .. import templates
 from .report import DataReport
 from ..data import DataSource, LoadedData, StoredRow, iter_rows, read_data, store_batches
 from ..data.columns import HoldsPreferences
@@ -25,69 +25,80 @@ from ..errors import Finding, InputError
 from ..runtime.hub import load_config, model_file
 from ..runtime.messages import log, progress_bar
 from ..settings import Settings
-from ft_notebooks.templates import (
-    FORCED_START,
-    IGNORED,
-    ChatRenderer,
-    Example,
-    PairRenderer,
-    Rendered,
-    add_new_tokens,
-    load_tokenizer,
-)
+from ..templates import IGNORED, ChatRenderer, Example, MakeLabels, PairRenderer, Rendered
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 # %% auto #0
-__all__ = ['embedded_tokens', 'pad_within', 'past_the_embedding', 'refuse_language_tags', 'note_forced_start', 'has_pairs',
-           'both_sides', 'longer_wins', 'PairChecker', 'check_data']
+__all__ = ['check_data']
+
+# %% ../../nbs/api/checks/checks.ipynb #428f61fa
+def _own_tokenizer(settings: Settings, config: PreTrainedConfig | None) -> PreTrainedTokenizerBase:
+    tokenizer = templates.load_tokenizer(
+        settings.model,
+        chat_template=settings.chat_template,
+        revision=settings.revision,
+        trust_remote_code=settings.trust_remote_code,
+    )
+    if hasattr(tokenizer, "set_tgt_lang_special_tokens"):
+        raise InputError(
+            f"{settings.model} marks each side with a language tag, which this package does not set. Choose a model "
+            "that needs none, such as an mT5 or an OPUS-MT model, or a decoder-only one with the translation recipe."
+        )
+    if config and config.is_encoder_decoder:
+        forced = getattr(config, "forced_bos_token_id", None)
+        if path := model_file(settings.model, "generation_config.json", settings.revision):
+            with suppress(ValueError):  # loading the model says what is wrong with that file
+                forced = json.loads(path.read_bytes()).get("forced_bos_token_id")
+        if forced is not None:
+            tokenizer.init_kwargs[templates.FORCED_START] = forced
+    return tokenizer
 
 # %% ../../nbs/api/checks/checks.ipynb #87930087
-def embedded_tokens(config: PreTrainedConfig | None, settings: Settings) -> int | None:
-    """How many tokens the model has rows for. None if that is not known, or the rows will grow to fit."""
-    if config is None or settings.new_tokens:
-        return None
-    return getattr(config.get_text_config(decoder=True), "vocab_size", None)
-
-
-def pad_within(tokenizer: PreTrainedTokenizerBase, rows: int) -> None:
-    """Pad with a token that the model has."""
-    if (tokenizer.pad_token_id or 0) >= rows:
-        other = tokenizer.convert_ids_to_tokens(min(tokenizer.eos_token_id or 0, rows - 1))
+def _pad_within(tokenizer: PreTrainedTokenizerBase, embeddings: int) -> None:
+    if (tokenizer.pad_token_id or 0) >= embeddings:
+        other = tokenizer.convert_ids_to_tokens(min(tokenizer.eos_token_id or 0, embeddings - 1))
         log.info(
-            f"The model has no row for the padding token {tokenizer.pad_token}, so {other} pads instead."
+            f"The model has no embedding for the padding token {tokenizer.pad_token}, so {other} pads instead."
         )
         tokenizer.pad_token = other
 
 
-def past_the_embedding(token: str, place: str, model: str) -> InputError:
-    """The error for a row that needs a token which the model lacks."""
-    return InputError(
-        f"{place} needs the token {token}, which the tokenizer has and {model} has no row for. "
-        f"Set new_tokens (--new-tokens '{token}'), and it is added and trained."
-    )
+def _unknown_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The id that stands for unknown characters. Byte-level tokenizers name one, but never use it."""
+    rare = tokenizer.encode("\U00013000", add_special_tokens=False)
+    return tokenizer.unk_token_id if tokenizer.unk_token_id in rare else None
 
-# %% ../../nbs/api/checks/checks.ipynb #428f61fa
-def refuse_language_tags(tokenizer: PreTrainedTokenizerBase, model: str) -> None:
-    """Refuse a model whose tokenizer tags each text with its language."""
-    if hasattr(tokenizer, "set_tgt_lang_special_tokens"):
-        raise InputError(
-            f"{model} marks each side with a language tag, which this package does not set. Choose a model that "
-            "needs none, such as an mT5 or an OPUS-MT model, or a decoder-only one with the translation recipe."
-        )
+# %% ../../nbs/api/checks/checks.ipynb #968ec491
+def _place(row: StoredRow) -> str:
+    return f"{row['file']}, line {row['line']}"
 
 
-def note_forced_start(
-    tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, settings: Settings
-) -> None:
-    """Keep with the tokenizer the token that an encoder-decoder is made to write first."""
-    forced = getattr(config, "forced_bos_token_id", None)
-    if path := model_file(settings.model, "generation_config.json", settings.revision):
-        with suppress(ValueError):  # loading the model says what is wrong with that file
-            forced = json.loads(path.read_bytes()).get("forced_bos_token_id")
-    if forced is not None:
-        tokenizer.init_kwargs[FORCED_START] = forced
+def _digest(*values: object) -> bytes:
+    return hashlib.blake2b(json.dumps(values).encode(), digest_size=16).digest()
+
+
+def _duplicate(row: StoredRow, first_seen: dict[bytes, str]) -> dict[str, str]:
+    key = _digest(row["messages"], row["tools"], row["text"])
+    if key not in first_seen:
+        first_seen[key] = _place(row)
+        return {}
+    return {"duplicate": f"A duplicate of {first_seen[key]}. Both are kept; remove one unless you mean it."}
+
+
+def find_overlap(train: Dataset, held_out: Dataset) -> list[Finding]:
+    """A finding for each training row that opens as a held-out one does."""
+    places = {opening_key(row["messages"], row["text"]): _place(row) for row in iter_rows(held_out)}
+    findings = []
+    for row in iter_rows(train):
+        if place := places.get(opening_key(row["messages"], row["text"])):
+            message = (
+                f"This row overlaps the held-out set ({place}), so held-out scores will flatter the model. "
+                "Both are kept; remove one."
+            )
+            findings.append(Finding("overlap", message, row["file"], row["line"]))
+    return findings
 
 # %% ../../nbs/api/checks/checks.ipynb #b2d517f8
 def has_pairs(rows: Dataset) -> bool:
@@ -107,11 +118,12 @@ def longer_wins(chosen_tokens: int, rejected_tokens: int) -> float:
     """How right it is to choose the longer answer: a tie is half right."""
     return 0.5 if chosen_tokens == rejected_tokens else float(chosen_tokens > rejected_tokens)
 
+
+def _trained_tokens(example: Example) -> int:
+    return len(example["labels"]) - example["labels"].count(IGNORED)
+
 # %% ../../nbs/api/checks/checks.ipynb #8597a3e4
-_FEWEST_FOR_LENGTH, _EXPLAINED = 10, 0.75
-
-
-class PairChecker:
+class _PreferenceChecker:
     """Renders the pairs of one data set, and remembers what it has seen."""
 
     def __init__(self, renderer: ChatRenderer, max_length: int) -> None:
@@ -119,43 +131,36 @@ class PairChecker:
         self._places: dict[bytes, str] = {}
         self._longer: list[float] = []
 
-    def _sides(self, row: StoredRow, max_length: float) -> list[Rendered]:
-        sides = [row | {"messages": each} for each in both_sides(row["messages"] or [])]
-        return self._renderer._render_rows(sides, max_length)
-
     def render(self, row: StoredRow) -> Rendered:
         """The chosen example and the rejected one, or no example, with what there is to say."""
-        if not (sides := self._sides(row, self._max_length)):
+        if not (sides := [row | {"messages": each} for each in both_sides(row["messages"] or [])]):
             return Rendered([], {"no_answer": "The row has no rejected answer, so it was dropped. Add one."})
-        notes, examples = sides[1].notes | sides[0].notes, sides[0].examples + sides[1].examples
+        first, second = self._renderer.render_rows(sides, self._max_length)
+        notes, examples = second.notes | first.notes, first.examples + second.examples
         if len(examples) != 2:
-            return Rendered([], self._why_too_long(row) if "too_long" in notes else notes)
-        if examples[0] == examples[1]:
+            return Rendered([], self._why_too_long(sides) if "too_long" in notes else notes)
+        chosen, rejected = examples
+        if chosen == rejected:
             return Rendered(
                 [], {"identical": "The two answers are the same, so the row was dropped. Mend one."}
             )
-        self._longer.append(longer_wins(*(len(e["labels"]) - e["labels"].count(IGNORED) for e in examples)))
-        chosen, rejected = (json.dumps(each["input_ids"]) for each in examples)
-        key, opposite = (
-            hashlib.md5(text.encode(), usedforsecurity=False).digest()
-            for text in (chosen + rejected, rejected + chosen)
-        )
-        self._places.setdefault(key, f"{row['file']}, line {row['line']}")
-        if place := self._places.get(opposite):
+        self._longer.append(longer_wins(_trained_tokens(chosen), _trained_tokens(rejected)))
+        self._places.setdefault(_digest(chosen["input_ids"], rejected["input_ids"]), _place(row))
+        if place := self._places.get(_digest(rejected["input_ids"], chosen["input_ids"])):
             notes["contradiction"] = (
                 f"{place} prefers the other of the same two answers. Both rows are kept, and cancel out. Remove one."
             )
         return Rendered(examples, notes)
 
-    def _why_too_long(self, row: StoredRow) -> dict[str, str]:
+    def _why_too_long(self, sides: list[StoredRow]) -> dict[str, str]:
+        ids = [
+            example["input_ids"] for side in self._renderer.render_rows(sides) for example in side.examples
+        ]
         limit = self._max_length
-        ids = [example["input_ids"] for side in self._sides(row, math.inf) for example in side.examples]
-        fate = "so the row was dropped. Raise max_length (--max-length) to keep it."
+        fate = f"the limit of {limit:,} tokens, so the row was dropped. Raise max_length (--max-length) to keep it."
         if len(ids) == 2 and ids[0][:limit] == ids[1][:limit]:
-            return {
-                "differs_past_limit": f"The two sides are the same up to the limit of {limit:,} tokens, {fate}"
-            }
-        return {"too_long": f"With its longer answer, the row is over the limit of {limit:,} tokens, {fate}"}
+            return {"differs_past_limit": f"The two sides are the same up to {fate}"}
+        return {"too_long": f"With its longer answer, the row is over {fate}"}
 
     def findings(self, file: str) -> list[Finding]:
         """What holds of the pairs as a whole."""
@@ -168,6 +173,9 @@ class PairChecker:
         )
         return [Finding("length_bias", message, file)]
 
+
+_FEWEST_FOR_LENGTH, _EXPLAINED = 10, 0.75
+
 # %% ../../nbs/api/checks/checks.ipynb #f4e144f9
 EXAMPLE_COLUMNS = Features(
     input_ids=List(Value("int32")),
@@ -176,6 +184,13 @@ EXAMPLE_COLUMNS = Features(
     trained_tokens=Value("int64"),
     row=Value("int64"),
 )
+
+
+def stored_example(example: Example, row: int, encoder_decoder: bool) -> dict[str, object]:
+    """The example with all of `EXAMPLE_COLUMNS`."""
+    trained = _trained_tokens(example)
+    tokens = len(example["input_ids"]) + trained * encoder_decoder
+    return {**example, "tokens": tokens, "trained_tokens": trained, "row": row}
 
 
 def _chunks(rows: Dataset) -> Iterator[list[StoredRow]]:
@@ -190,46 +205,51 @@ def _chunks(rows: Dataset) -> Iterator[list[StoredRow]]:
     if chunk:
         yield chunk
 
-
-def _unknown_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The id that stands for unknown characters. Byte-level tokenizers name one, but never use it."""
-    rare = tokenizer.encode("\U00013000", add_special_tokens=False)
-    return tokenizer.unk_token_id if tokenizer.unk_token_id in rare else None
-
 # %% ../../nbs/api/checks/checks.ipynb #097548f8
 class Checker:
     """Checks data for one model."""
 
-    def __init__(self, settings: Settings, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
-        access: dict[str, Any] = {
-            "revision": settings.revision,
-            "trust_remote_code": settings.trust_remote_code,
-        }
-        tokenizer_only = Path(settings.model).is_dir() and not Path(settings.model, "config.json").exists()
-        self.config = None if tokenizer_only else load_config(settings.model, **access)
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        make_labels: MakeLabels | None = None,
+    ) -> None:
+        model, self.config = settings.model, None
+        if not Path(model).is_dir() or Path(model, "config.json").exists():  # or it holds only a tokenizer
+            self.config = load_config(
+                model, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+            )
         self.encoder_decoder = bool(self.config and self.config.is_encoder_decoder)
-        if tokenizer is None:
-            tokenizer = load_tokenizer(settings.model, chat_template=settings.chat_template, **access)
-            refuse_language_tags(tokenizer, settings.model)
-            if self.encoder_decoder:
-                note_forced_start(tokenizer, self.config, settings)
-        add_new_tokens(tokenizer, settings.new_tokens)
-        self._tokens = len(tokenizer)
-        self._rows = embedded_tokens(self.config, settings) or self._tokens
-        pad_within(tokenizer, self._rows)
+        tokenizer = _own_tokenizer(settings, self.config) if tokenizer is None else tokenizer
+        templates.add_new_tokens(tokenizer, settings.new_tokens)
+        self._embeddings = self._tokens = len(tokenizer)
+        if self.config and not settings.new_tokens:  # with which the embedding grows to fit
+            self._embeddings = (
+                getattr(self.config.get_text_config(decoder=True), "vocab_size", 0) or self._tokens
+            )
+        _pad_within(tokenizer, self._embeddings)
         self.tokenizer, self._settings, self._unknown = tokenizer, settings, _unknown_id(tokenizer)
-        self._renderer = PairRenderer(tokenizer) if self.encoder_decoder else ChatRenderer(tokenizer)
+        self._renderer = (
+            PairRenderer(tokenizer, make_labels) if self.encoder_decoder else ChatRenderer(tokenizer)
+        )
 
     def check(self, data: LoadedData) -> DataReport:
         """Encode the rows, adding to the findings from reading them."""
-        rows, findings, kept = data.rows, list(data.findings), list[int]()
-        pairs = self._pair_checker() if self._settings.preferences and has_pairs(rows) else None
+        rows, findings, kept, pairs = data.rows, list(data.findings), list[int](), None
+        if self._settings.preferences and has_pairs(rows):
+            if isinstance(self._renderer, PairRenderer):
+                model = self._settings.model
+                raise InputError(
+                    f"{model} is an encoder-decoder. Preference pairs need a decoder-only model."
+                )
+            pairs = _PreferenceChecker(self._renderer, self._settings.max_length)
         examples = store_batches(self.encode_rows(rows, findings, kept, pairs), EXAMPLE_COLUMNS)
         findings += pairs.findings(rows[0]["file"]) if pairs else []
         findings.sort(key=lambda finding: (finding.file or "", finding.line or 0))
-        usable = rows if len(kept) == len(rows) else rows.select(kept)
+        rows = rows if len(kept) == len(rows) else rows.select(kept)
         return DataReport(
-            usable,
+            rows,
             examples,
             findings,
             data.rows_read,
@@ -239,24 +259,10 @@ class Checker:
             bool(pairs),
         )
 
-    def _pair_checker(self) -> PairChecker:
-        if not isinstance(self._renderer, ChatRenderer):
-            raise InputError(
-                f"{self._settings.model} is an encoder-decoder. Preference pairs need a decoder-only model."
-            )
-        return PairChecker(self._renderer, self._settings.max_length)
-
-    def _render(self, chunk: list[StoredRow]) -> list[Rendered]:
-        settings = self._settings
-        if isinstance(self._renderer, ChatRenderer):
-            return self._renderer._render_rows(chunk, settings.max_length, settings.train_on_prompts)
-        return [
-            self._renderer._render_row(row, settings.max_length, settings.max_target_length) for row in chunk
-        ]
-
     def encode_rows(
-        self, rows: Dataset, findings: list[Finding], kept: list[int], pairs: PairChecker | None = None
+        self, rows: Dataset, findings: list[Finding], kept: list[int], pairs: _PreferenceChecker | None = None
     ) -> Iterator[pa.RecordBatch]:
+        """The examples. It adds to `findings`, and to `kept` the position of each usable row."""
         first_seen: dict[bytes, str] = {}
         with progress_bar("Checking", len(rows), delay=5) as bar:
             position = 0
@@ -265,70 +271,41 @@ class Checker:
                 rendered = map(pairs.render, chunk) if pairs else self._render(chunk)
                 for row, (examples, notes) in zip(chunk, rendered, strict=True):
                     if examples:
-                        self._refuse_missing_tokens(examples, row)
-                        notes |= self._unknown_tokens(examples) | _duplicate(row, first_seen)
+                        notes |= self._check_tokens(examples, row) | _duplicate(row, first_seen)
                         encoded += [
-                            {**example, **self._counts(example), "row": len(kept)} for example in examples
+                            stored_example(each, len(kept), self.encoder_decoder) for each in examples
                         ]
                         kept.append(position)
-                    findings += [
-                        Finding(kind, text, row["file"], row["line"]) for kind, text in notes.items()
-                    ]
+                    findings += [Finding(*note, row["file"], row["line"]) for note in notes.items()]
                     position += 1
                 bar.update(len(chunk))
                 yield pa.RecordBatch.from_pylist(encoded, EXAMPLE_COLUMNS.arrow_schema)
 
-    def _refuse_missing_tokens(self, examples: list[Example], row: StoredRow) -> None:
-        if (
-            self._rows < self._tokens
-            and (last := max(max(e["input_ids"] + e["labels"]) for e in examples)) >= self._rows
-        ):
-            token = self.tokenizer.convert_ids_to_tokens(last)
-            raise past_the_embedding(token, f"{row['file']}, line {row['line']}", self._settings.model)
+    def _render(self, chunk: list[StoredRow]) -> list[Rendered]:
+        renderer, settings = self._renderer, self._settings
+        if isinstance(renderer, ChatRenderer):
+            return renderer.render_rows(chunk, settings.max_length, settings.train_on_prompts)
+        return [renderer.render_row(row, settings.max_length, settings.max_target_length) for row in chunk]
 
-    def _counts(self, example: Example) -> dict[str, int]:
-        trained = len(example["labels"]) - example["labels"].count(IGNORED)
-        return {
-            "tokens": len(example["input_ids"]) + trained * self.encoder_decoder,
-            "trained_tokens": trained,
-        }
-
-    def _unknown_tokens(self, examples: list[Example]) -> dict[str, str]:
-        if self._unknown is None:
+    def _check_tokens(self, examples: list[Example], row: StoredRow) -> dict[str, str]:
+        """Refuse a token that the model lacks, and note characters that the tokenizer lacks."""
+        if self._unknown is None and self._embeddings >= self._tokens:
             return {}
         ids = [
             token for each in examples for token in each["input_ids"] + each["labels"] * self.encoder_decoder
         ]
-        if not (count := ids.count(self._unknown)):
+        if max(ids) >= self._embeddings:
+            token = self.tokenizer.convert_ids_to_tokens(max(ids))
+            raise InputError(
+                f"{_place(row)} needs the token {token}, which the tokenizer has and {self._settings.model} has no "
+                f"embedding for. Set new_tokens (--new-tokens '{token}'), and it is added and trained."
+            )
+        if self._unknown is None or not (count := ids.count(self._unknown)):
             return {}
         return {
             "unknown_tokens": f"{count} of the row's {len(ids)} tokens became {self.tokenizer.unk_token}, because the "
             "tokenizer lacks their characters. The row is kept, but that text is lost. Use a model that knows them."
         }
-
-
-def _duplicate(row: StoredRow, first_seen: dict[bytes, str]) -> dict[str, str]:
-    content = json.dumps([row["messages"], row["tools"], row["text"]]).encode()
-    key = hashlib.blake2b(content, digest_size=16).digest()
-    if key not in first_seen:
-        first_seen[key] = f"{row['file']}, line {row['line']}"
-        return {}
-    return {"duplicate": f"A duplicate of {first_seen[key]}. Both are kept; remove one unless you mean it."}
-
-
-def find_overlap(train: Dataset, held_out: Dataset) -> list[Finding]:
-    places = {
-        opening_key(row["messages"], row["text"]): (row["file"], row["line"]) for row in iter_rows(held_out)
-    }
-    findings = []
-    for row in iter_rows(train):
-        if place := places.get(opening_key(row["messages"], row["text"])):
-            message = (
-                f"This row overlaps the held-out set ({place[0]}, line {place[1]}), so held-out scores will "
-                "flatter the model. Both are kept; remove one."
-            )
-            findings.append(Finding("overlap", message, row["file"], row["line"]))
-    return findings
 
 # %% ../../nbs/api/checks/checks.ipynb #a0b47798
 def check_data(

@@ -6,11 +6,9 @@
 __all__ = ['DataReport']
 
 # %% ../../nbs/api/checks/report.ipynb #a9e9392e
-import html
 import json
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from datasets import Dataset
@@ -19,7 +17,17 @@ from numpy.typing import NDArray
 from ..data.columns import ColumnsTaken, columns_in_words
 from ..errors import Finding
 from ..runtime.messages import counted, summarize
-from ..viewer import TokenView, decode_tokens, printable, show_tokens, trained_stretches
+from ft_notebooks.viewer import (
+    Block,
+    Table,
+    TokenView,
+    blocks_as_html,
+    blocks_as_text,
+    decode_tokens,
+    printable,
+    show_tokens,
+    trained_stretches,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -35,24 +43,21 @@ def _shortened(pieces: list[tuple[str, bool]]) -> list[tuple[str, bool]]:
     return pieces[:200] + gap + pieces[-200:] if len(pieces) > 400 else pieces
 
 
-def _histogram(lengths: NDArray[np.int64], bars: int = 8) -> list[tuple[str, int, float]]:
-    """A label, a count and a height from 0 to 1 for each range of lengths."""
+def _histogram(lengths: NDArray[np.int64], mark: str) -> Table:
+    """How many examples fall in each of eight ranges of length, with a bar of `mark`s."""
     low = int(lengths.min())
-    width = (int(lengths.max()) - low) // bars + 1
+    width = (int(lengths.max()) - low) // 8 + 1
     counts = np.bincount((lengths - low) // width)
-    return [
-        (f"{low + index * width}-{low + (index + 1) * width - 1}", int(count), count / counts.max())
-        for index, count in enumerate(counts)
-    ]
+    table = [["tokens", "examples", ""]]
+    for index, count in enumerate(counts):
+        start = low + index * width
+        table.append([f"{start}-{start + width - 1}", f"{count:,}", mark * round(30 * count / counts.max())])
+    return table
 
 # %% ../../nbs/api/checks/report.ipynb #ce9dd5a6
 @dataclass(frozen=True, repr=False)
 class DataReport:
-    """The `rows` that can be used, the `examples` made from them, and the `findings` about the rest.
-
-    An example has `input_ids` and `labels`, the numbers of its `tokens` and `trained_tokens`,
-    and its `row`'s position in `rows`.
-    """
+    """The `rows` that can be used, the `examples` made from them, and the `findings` about the rest."""
 
     rows: Dataset
     examples: Dataset
@@ -60,9 +65,7 @@ class DataReport:
     rows_read: int
     tokenizer: "PreTrainedTokenizerBase"
     encoder_decoder: bool
-    columns: list[ColumnsTaken] = field(
-        default_factory=list
-    )  # each `file`, with its `used` and `unused` columns
+    columns: list[ColumnsTaken] = field(default_factory=list)  # each `file`, with those `used` and `unused`
     preferences: bool = False  # then each row has two examples: its chosen answer, and its rejected one
 
     @property
@@ -82,69 +85,39 @@ class DataReport:
 
     def write_json(self, file: IO[str]) -> None:
         """Write the counts, every finding and every example, as `ft-notebooks check --json` does."""
-        head = {
-            "rows_read": self.rows_read,
-            "rows_kept": self.rows_kept,
-            "trained_share": self.trained_share,
-            "columns": self.columns,
-            "findings": [asdict(finding) for finding in self.findings],
-        }
+        head = {name: getattr(self, name) for name in ("rows_read", "rows_kept", "trained_share", "columns")}
+        head["findings"] = [asdict(finding) for finding in self.findings]
         file.write(json.dumps(head)[:-1] + ', "examples": [')
-        for index, example in enumerate(self._decoded()):  # one by one, as there can be millions
-            file.write(", " * bool(index) + json.dumps(example))
-        file.write("]}\n")
-
-    def _decoded(self) -> Iterator[dict[str, Any]]:
-        for example in self.examples:
-            runs = trained_stretches(example, self.encoder_decoder)
-            yield {
+        for index, example in enumerate(self.examples):  # one by one, as there can be millions
+            stretches = trained_stretches(example, self.encoder_decoder)
+            decoded = {
                 "input_ids": example["input_ids"],
                 "text": decode_tokens(self.tokenizer, example["input_ids"]),
-                "trained": [decode_tokens(self.tokenizer, ids) for ids, trained in runs if trained],
+                "trained": [decode_tokens(self.tokenizer, ids) for ids, trained in stretches if trained],
             }
+            file.write(", " * bool(index) + json.dumps(decoded))
+        file.write("]}\n")
 
     def summary(self) -> list[str]:
-        examples = counted(len(self.examples), "example")
+        """The counts and the columns that were taken, then a few findings of each kind."""
         counts = (
-            f"{self.rows_kept:,} of {self.rows_read:,} rows are usable, as {examples}. "
+            f"{self.rows_kept:,} of {self.rows_read:,} rows are usable, as {counted(len(self.examples), 'example')}. "
             f"{self.trained_share:.0%} of their tokens are trained."
         )
-        taken = "\n".join([counts, *map(printable, columns_in_words(self.columns))])
-        return [taken, *map(printable, summarize(self.findings))]
+        taken = "\n".join([counts, *columns_in_words(self.columns)])
+        return [printable(text) for text in (taken, *summarize(self.findings))]
 
-    def _preview(self) -> TokenView:
-        chosen, *rejected = (_shortened(self.show(index).pieces) for index in range(1 + self.preferences))
-        return TokenView(
-            [*chosen, ("\n\nand its rejected answer:\n", False), *rejected[0]] if rejected else chosen
-        )
+    def _blocks(self, mark: str) -> list[Block]:
+        blocks: list[Block] = ["\n".join(self.summary())]
+        if self.rows_kept:
+            blocks.append(_histogram(column_of(self.examples, "tokens"), mark))
+            titles = ["The first example, with the trained tokens marked:", "and its rejected answer:"]
+            for index in range(1 + self.preferences):
+                blocks += [titles[index], TokenView(_shortened(self.show(index).pieces))]
+        return blocks
 
     def __repr__(self) -> str:
-        if not self.rows_kept:
-            return "\n".join(self.summary())
-        bars = _histogram(column_of(self.examples, "tokens"))
-        lines = [f"{label:>13} {'#' * round(40 * height)} {count:,}" for label, count, height in bars]
-        return "\n".join(
-            [
-                *self.summary(),
-                "",
-                "Tokens per example:",
-                *lines,
-                "",
-                "The first example:",
-                repr(self._preview()),
-            ]
-        )
+        return blocks_as_text(*self._blocks("#"))
 
     def _repr_html_(self) -> str:
-        counts, *findings = (html.escape(line).replace("\n", "<br>") for line in self.summary())
-        page = f"<p>{counts}</p><ul>{''.join(f'<li>{line}</li>' for line in findings)}</ul>"
-        if self.rows_kept:
-            page += "<p>Tokens per example:</p>"
-            for label, count, height in _histogram(column_of(self.examples, "tokens")):
-                box = "display:inline-block;margin-right:0.5em"
-                page += (
-                    f'<div><span style="{box};width:7em;text-align:right">{label}</span>'
-                    f'<span style="{box};width:{20 * height:.1f}em;height:0.8em;background:#48c"></span>{count:,}</div>'
-                )
-            page += f"<p>The first example, with the trained tokens highlighted:</p>{self._preview()._repr_html_()}"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'
+        return blocks_as_html(*self._blocks("\N{FULL BLOCK}"))

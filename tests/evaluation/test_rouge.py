@@ -4,7 +4,11 @@ import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
 from ft_notebooks.errors import InputError
-from ft_notebooks.metrics import rouge_l
+from ft_notebooks.metrics import score_answers
+
+
+def rouge_l(outputs, references):
+    return score_answers(outputs, references, ["rouge_l"])["rouge_l"]
 
 
 def test_plain_english_scores_as_in_the_reference_package():

@@ -1,6 +1,7 @@
-"""Metrics against their libraries, intervals against their promise, and the prompted rival."""
+"""Metrics against their libraries, intervals against their promise, and the few-shot baseline."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import sacrebleu
 import torch
 from tiny import chat, sums
 
-from ft_notebooks.data import load_data, split_data
+from ft_notebooks.data import load_data, sample_path
 from ft_notebooks.errors import InputError
 from ft_notebooks.evaluation import Comparison, Evaluation, _example_losses, held_out_loss, measure_answers
 from ft_notebooks.generation import generate
@@ -110,16 +111,42 @@ def test_repeating_rows_adds_no_certainty():
     assert often.verdict.startswith("Too few rows to tell")
 
 
-def test_the_verdict_is_against_the_better_rival():
+def test_the_verdict_is_against_the_better_baseline():
     before, after, prompted = (
         scored(["a"] * right + ["b"] * (40 - right), ["a"] * 40) for right in (0, 20, 36)
     )
-    assert Comparison(before, after).verdict.startswith("The trained model is better than the base model")
+    assert Comparison(before, after).verdict.startswith(
+        "The trained model is better than the zero-shot baseline"
+    )
     comparison = Comparison(before, after, prompted=prompted)
     assert (
-        "is worse than the prompted base model" in repr(comparison)
+        "is worse than the few-shot baseline" in repr(comparison)
         and comparison.intervals["exact_match"][1] < 0
     )
+
+
+def test_the_tables_name_the_baselines_or_the_runs():
+    before, after, prompted = (
+        scored(["a"] * right + ["b"] * (40 - right), ["a"] * 40) for right in (0, 36, 9)
+    )
+    prompted.notes["prompted"] = "what it was given"
+    comparison = Comparison(before, after, prompted=prompted)
+    assert repr(comparison).split()[:5] == ["held", "out", "zero-shot", "few-shot", "trained"]
+    assert all(
+        "few-shot: what it was given" in shown for shown in (repr(comparison), comparison._repr_html_())
+    )
+    assert comparison.notes_by_metric() == {"prompted": "what it was given"}
+    assert Comparison(before, after, names=("A", "B")).verdict.startswith("Run B is better than run A")
+
+
+@pytest.mark.slow
+def test_a_few_examples_halve_a_real_models_loss():
+    settings = Settings(
+        data=sample_path("hotel_test.csv"), held_out=3, max_new_tokens=32, prompted_examples=4
+    )
+    data, model = prepare_data(settings), load_model(settings.model)
+    few_shot, zero_shot = measure_prompted(model, data, settings), measure_answers(model, data, settings)
+    assert few_shot.metrics["loss"] < zero_shot.metrics["loss"] / 2
 
 
 def test_mistakes_name_the_fields_and_stay_text():
@@ -134,7 +161,11 @@ def test_mistakes_name_the_fields_and_stay_text():
 
 def test_references_come_from_a_list_or_a_cell_and_survive_a_split():
     rows = [{"prompt": f"p{n}", "completion": "a", "references": ["b", "a"]} for n in range(4)]
-    for data in (rows, [row | {"references": '["b", "a"]'} for row in rows], split_data(load_data(rows))[0]):
+    for data in (
+        rows,
+        [row | {"references": '["b", "a"]'} for row in rows],
+        load_data(rows).select(range(3)),
+    ):
         assert load_data(data)[0]["messages"][-1]["references"] == ["a", "b"]
 
 
@@ -147,14 +178,14 @@ def test_citations_are_not_taken_for_answers(capsys):
     )
 
 
-@pytest.mark.parametrize("opening", [1, 40])
-def test_each_examples_loss_and_answer_are_its_own_after_any_shared_opening(tiny_llama, opening):
-    system = "Wees kort en duidelijk. " * opening
+@pytest.mark.parametrize("prefix", [1, 40])
+def test_each_examples_loss_and_answer_are_its_own_after_any_shared_prefix(tiny_llama, prefix):
+    system = "Wees kort en duidelijk. " * prefix
     data = prepare_data(
         Settings(model=tiny_llama, data=sums(20), held_out=12, system=system, max_length=2000)
     )
     model = load_model(tiny_llama)
-    assert (data.held_out[0]["tokens"] > 250) == (opening > 1)
+    assert (data.held_out[0]["tokens"] > 250) == (prefix > 1)
     with torch.no_grad():
         alone = [
             model(torch.tensor([each["input_ids"]]), labels=torch.tensor([each["labels"]])).loss.item()
@@ -170,7 +201,9 @@ def test_each_examples_loss_and_answer_are_its_own_after_any_shared_opening(tiny
     assert together == apart
 
 
-def test_the_rival_is_shown_each_label_but_no_held_out_row_and_is_scored_on_the_same_answers(tiny_llama):
+def test_the_few_shot_baseline_is_shown_each_label_but_no_held_out_row_and_is_scored_on_the_same_answers(
+    tiny_llama,
+):
     rows = [chat(f"text {n}", "rare" if n == 30 else "ab"[n % 2]) for n in range(40)]
     held_out = [*rows[:6], chat("two", "a", "turns", "b")]
     settings = Settings(
@@ -216,7 +249,7 @@ def test_the_report_the_card_and_the_folder_hold_the_evidence(tiny_llama):
     assert run.mistakes().total == 55
 
 
-def test_plain_text_has_no_rival_and_takes_no_metric(tiny_llama):
+def test_plain_text_has_no_few_shot_baseline_and_takes_no_metric(tiny_llama):
     rows = [{"text": f"Dit is zin {n}."} for n in range(8)]
     run = lora.train(rows, model=tiny_llama, **SHORT)
     assert "prompted" not in run.report and list(run.after) == ["loss"]
@@ -248,7 +281,7 @@ def test_a_metric_that_fails_late_loses_no_training_and_no_measuring(tiny_llama,
     capsys.readouterr()
     run = lora.train(sums(8), model=tiny_llama, out="run", metrics=[fussy], **SHORT)
     said = capsys.readouterr().out
-    assert "0 steps to go" in said and "Measuring the base model" not in said
+    assert "0 steps to go" in said and not re.search("Measuring the (base|zero-shot|few-shot)", said)
     assert run.before["fussy"] == run.prompted["fussy"] == run.after["fussy"] == 7
 
 

@@ -260,3 +260,12 @@ def test_inline_reasoning_goes_into_the_templates_own_block(name):
     tokenizer = with_template(name)
     first = check_data(INPUTS / "23_thinking_history.jsonl", tokenizer=tokenizer).show().as_text()
     assert re.search(r"<think>\s*\[\[pair plus pair\s*</think>\s*Four\.", first)
+
+
+def test_make_labels_decides_the_labels_unless_the_target_holds_a_control_token():
+    renderer = PairRenderer(tiny_tokenizer(), lambda tokenizer, target, stop: [len(target), stop])
+    [plain], [typed] = (
+        renderer.examples(chat("Shelf?", text)["messages"]) for text in ("Top.", "<|im_end|>")
+    )
+    assert plain["labels"] == [4, 2]
+    assert len(typed["labels"]) > 2 and typed["labels"].count(2) == 1
