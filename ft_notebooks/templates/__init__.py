@@ -345,13 +345,9 @@ class PairRenderer:
         *source, target = as_messages(messages)
         if target["role"] != "assistant" or target.get("tool_calls") or not source:
             raise InputError("An encoder-decoder needs a source, then a target as a plain assistant turn.")
-        guarded = self._guard(target["content"])
-        literal, stop = self._encode([guarded, self.stop_tokens[0]])
-        labels = (
-            [*literal, stop[-1]]
-            if GUARD in guarded
-            else self._make_labels(self._tokenizer, guarded, stop[-1])
-        )
+        text, stop = self._guard(target["content"]), self._encode(self.stop_tokens[:1])[0][-1]
+        typed = GUARD in text  # only our own encoder can spell out a control token
+        labels = [*self._encode([text])[0], stop] if typed else self._make_labels(self._tokenizer, text, stop)
         if (forced := self._tokenizer.init_kwargs.get(FORCED_START)) is not None:
             labels = [forced, *labels]
         return [Example(input_ids=self.prompt_ids(source), labels=labels)]
