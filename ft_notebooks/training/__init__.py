@@ -10,18 +10,14 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from transformers import (
-    IntervalStrategy,
-    PreTrainedConfig,
     PreTrainedModel,
-    PreTrainedTokenizerBase,
     PrinterCallback,
-    Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
     Trainer,
     TrainerState,
@@ -29,6 +25,7 @@ from transformers import (
 )
 from trl import SFTConfig, SFTTrainer
 
+# %% ../../nbs/api/training/training.ipynb #fd8cfdf0
 from .._internals.models import forbid_data_parallel
 from ..batching import Collator
 from ..errors import InputError, writing
@@ -53,52 +50,26 @@ from ft_notebooks.run_folder.identity import (
     with_precision_of,
 )
 from ..run_folder.start import start_if_need_be
-from ..runtime import detect_runtime
+from ..runtime import Runtime, detect_runtime
 from ..runtime.messages import counted, log
 from ..runtime.processes import join_processes, layout, on_main, process_count
 from ..settings import Settings
 from ..templates import own_stop_ids, stop_options
 from ._resuming import Resumable, point_to_best
 from .steps import MicroBatching, check_shardable, check_strategy
-from .trainers import ChatTrainer, FastSteps
+from .trainers import ChatTrainer, EncoderDecoderTrainer
 from ft_notebooks.training.validation import (
     ValidationLoss,
+    refuse_patience,
+    schedule_validation,
     split_for_validation,
-    validation_interval,
     validation_losses,
 )
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# %% ../../nbs/api/training/training.ipynb #05f07d72
-class _EncoderDecoderTrainer(FastSteps, Seq2SeqTrainer):  # type: ignore[misc]
-    pass
-
-
-def _optimizer(name: str, device: str) -> str:
-    if device == "cuda" or not name.startswith("paged_adamw"):
-        return name
-    log.info(f"{name} pages GPU memory, and there is no CUDA card here, so plain AdamW takes its place.")
-    return "adamw_torch_fused"
-
-
-def _run_length(args: TrainingArguments, examples: int) -> tuple[int, float]:
-    """Optimizer steps, and the epochs that they amount to."""
-    per_epoch = math.ceil(examples / args.train_batch_size)
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
-    return steps, steps / per_epoch
-
-
-def _shorten_warmup(args: TrainingArguments, steps: int) -> None:
-    """The learning rate starts at zero, so a run that is all warm-up would learn next to nothing."""
-    if args.get_warmup_steps(steps) > steps // 2:
-        log.info(
-            f"The run is short, so its warm-up is {counted(steps // 2, 'step')}, not {args.get_warmup_steps(steps)}."
-        )
-        args.warmup_steps = steps // 2
-
-
+# %% ../../nbs/api/training/training.ipynb #791abfda
 _FIXED_ARGUMENTS: dict[str, tuple[tuple[Any, ...], str]] = {
     "gradient_accumulation_steps": (
         (1,),
@@ -110,7 +81,7 @@ _FIXED_ARGUMENTS: dict[str, tuple[tuple[Any, ...], str]] = {
     ),
     **dict.fromkeys(
         ("packing", "padding_free"),
-        ((False,), "Leave packing and padding_free off: examples share rows already."),
+        ((False,), "Leave packing and padding_free off: examples are packed already."),
     ),
     "loss_type": (("nll", "chunked_nll", "dft", None), "Set loss_type to nll or dft."),
     "save_only_model": ((False,), "Leave save_only_model off: such a checkpoint cannot be continued from."),
@@ -119,22 +90,52 @@ _FIXED_ARGUMENTS: dict[str, tuple[tuple[Any, ...], str]] = {
         "Set train_sampling_strategy to random, sequential or group_by_length. Steps are balanced for you.",
     ),
 }
-# These can also be given to `make_trainer` directly, past the settings.
-_DECISIVE_ARGUMENTS = (
-    *("max_steps", "num_train_epochs", "per_device_train_batch_size", "seed", "data_seed", "learning_rate"),
-    *("lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2"),
-)
 
 
-def _identity(
-    settings: Settings, data: PreparedData, config: PreTrainedConfig, trainable: int
-) -> dict[str, Any]:
-    identity = identity_of(describe(settings, data), settings)
-    del identity["precision"]  # a recipe may have resolved `auto`, and differently on another machine
-    arguments = {name: getattr(config, name) for name in _DECISIVE_ARGUMENTS}
-    return {**identity, **as_json(arguments), "trainable parameters": trainable}
+def _optimizer(name: str, device: str) -> str:
+    if device == "cuda" or not name.startswith("paged_adamw"):
+        return name
+    log.info(f"{name} pages GPU memory, and there is no CUDA card here, so plain AdamW takes its place.")
+    return "adamw_torch_fused"
 
 
+def _autocast(args: TrainingArguments) -> str:
+    return "fp16" if args.fp16 else "bf16" if args.bf16 else "no"
+
+# %% ../../nbs/api/training/training.ipynb #c4eb7d4c
+def _arguments(settings: Settings, runtime: Runtime) -> dict[str, Any]:
+    return {
+        "num_train_epochs": settings.epochs or 1,
+        "max_steps": settings.max_steps or -1,
+        "per_device_train_batch_size": settings.batch_size,  # each process gets the step whole, and takes its share
+        "per_device_eval_batch_size": max(1, settings.micro_batch_tokens // settings.max_length),
+        "learning_rate": settings.learning_rate,
+        "lr_scheduler_type": settings.schedule,
+        "warmup_steps": settings.warmup,
+        "weight_decay": settings.weight_decay,
+        "max_grad_norm": settings.max_grad_norm,
+        "optim": _optimizer(settings.optimizer, runtime.device),
+        "bf16": runtime.precision == "bf16",
+        "fp16": runtime.precision == "fp16",
+        "use_cpu": runtime.device == "cpu",
+        "seed": settings.seed,
+        "save_steps": settings.save_steps,
+        "save_total_limit": settings.keep_checkpoints,
+        "report_to": list(settings.report_to) or "none",
+        "logging_steps": 1,
+        "disable_tqdm": True,  # Monitor draws the bar
+        "prediction_loss_only": True,  # or evaluation would keep the logits of every example
+        "remove_unused_columns": False,
+        # These are the defaults, until Unsloth's trainer patch changes them.
+        "gradient_accumulation_steps": 1,
+        "auto_find_batch_size": False,
+        "dataloader_pin_memory": runtime.device == "cuda",
+        # A piece may reach no weight of some expert or router. Unsloth's checkpointing cannot allow for that.
+        "ddp_find_unused_parameters": "unsloth" not in sys.modules,
+        "ddp_broadcast_buffers": False,
+    }
+
+# %% ../../nbs/api/training/training.ipynb #84cfbf0d
 def trainer_config(
     config_class: type[TrainingArguments], settings: Settings, folder: Path, extra: Mapping[str, object]
 ) -> TrainingArguments:
@@ -146,38 +147,8 @@ def trainer_config(
     checkpointing = (
         "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing"
     )
-    arguments: dict[str, Any] = {
-        "output_dir": str(folder),
-        "num_train_epochs": settings.epochs or 1,
-        "max_steps": settings.max_steps or -1,
-        "per_device_train_batch_size": settings.batch_size,  # each process gets the step whole, and takes its share
-        "per_device_eval_batch_size": max(1, settings.micro_batch_tokens // settings.max_length),
-        "learning_rate": settings.learning_rate,
-        "lr_scheduler_type": settings.schedule,
-        "warmup_steps": settings.warmup,
-        "weight_decay": settings.weight_decay,
-        "max_grad_norm": settings.max_grad_norm,
-        "optim": _optimizer(settings.optimizer, runtime.device),
-        checkpointing: bool(settings.activation_checkpointing),
-        "bf16": runtime.precision == "bf16",
-        "fp16": runtime.precision == "fp16",
-        "use_cpu": runtime.device == "cpu",
-        "seed": settings.seed,
-        "save_steps": settings.save_steps,
-        "save_total_limit": settings.keep_checkpoints,
-        "report_to": list(settings.report_to) or "none",
-        "logging_steps": 1,
-        "disable_tqdm": True,  # Monitor draws the bar
-        "prediction_loss_only": True,  # or evaluation would keep the logits of every row
-        "remove_unused_columns": False,
-        # These are the defaults, until Unsloth's trainer patch changes them.
-        "gradient_accumulation_steps": 1,
-        "auto_find_batch_size": False,
-        "dataloader_pin_memory": runtime.device == "cuda",
-        # A piece may reach no weight of some expert or router. Unsloth's checkpointing cannot allow for that.
-        "ddp_find_unused_parameters": "unsloth" not in sys.modules,
-        "ddp_broadcast_buffers": False,
-    }
+    arguments = _arguments(settings, runtime)
+    arguments |= {"output_dir": str(folder), checkpointing: bool(settings.activation_checkpointing)}
     if config_class is SFTConfig:
         arguments |= {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
         arguments |= {"packing": False, "padding_free": False}
@@ -190,25 +161,41 @@ def trainer_config(
     except (TypeError, ValueError) as error:
         raise InputError(f"The trainer rejects its settings: {error}") from error
     forbid_data_parallel(config)  # several cards share the model's layers instead
-    precision = "fp16" if config.fp16 else "bf16" if config.bf16 else "no"
-    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", precision):
+    config.mixed_precision = _autocast(config)
+    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION", "no")) not in ("no", _autocast(config)):
         log.warning(
             f"The launcher's mixed_precision of {launched} is not used. Set precision (--precision) instead."
         )
-    config.mixed_precision = precision
     return config
 
+# %% ../../nbs/api/training/training.ipynb #d8203a67
+def _run_length(args: TrainingArguments, examples: int) -> tuple[int, float]:
+    """Optimizer steps, and the epochs that they amount to."""
+    per_epoch = math.ceil(examples / args.train_batch_size)
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+    return steps, steps / per_epoch
 
+
+def _shorten_warmup(args: TrainingArguments, steps: int) -> None:
+    if (asked := args.get_warmup_steps(steps)) > steps // 2:
+        log.info(f"The run is short, so its warm-up is {counted(steps // 2, 'step')}, not {asked}.")
+        args.warmup_steps = steps // 2
+
+# %% ../../nbs/api/training/training.ipynb #c9585d1d
+# These can also be given to `make_trainer` directly, past the settings.
+_DECISIVE_ARGUMENTS = (
+    *("max_steps", "num_train_epochs", "per_device_train_batch_size", "seed", "data_seed", "learning_rate"),
+    *("lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2"),
+)
 _HELD_TO = (*_DECISIVE_ARGUMENTS, "gradient_accumulation_steps", "optim", "adam_epsilon", "save_steps")
 
 
 def _hold_to(asked: Mapping[str, object], trainer: Trainer, precision: str) -> None:
-    """A library that patches the trainer, as Unsloth does on a GPU, may have rewritten its arguments."""
     for name, value in asked.items():
         if (found := getattr(trainer.args, name)) != value:
             log.info(f"Another library set the trainer's {name} to {found}. It is {value} again.")
             setattr(trainer.args, name, value)
-    found = "fp16" if trainer.args.fp16 else "bf16" if trainer.args.bf16 else "no"
+    found = _autocast(trainer.args)
     if found == "no" != precision:  # as Unsloth does for models that overflow in fp16
         log.warning(
             f"Another library has turned mixed precision off, so this run does not compute in {precision}."
@@ -219,30 +206,71 @@ def _hold_to(asked: Mapping[str, object], trainer: Trainer, precision: str) -> N
             "Set precision (--precision) to that, or train without the library."
         )
 
+# %% ../../nbs/api/training/training.ipynb #aee403d2
+def _construct(trainer_class: type[MicroBatching], settings: Settings, **parts: Any) -> MicroBatching:
+    model, config = parts["model"], parts["args"]
+    weights = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
+    caches = getattr(model.config, "use_cache", True)
+    asked, precision = {name: getattr(config, name) for name in _HELD_TO}, _autocast(config)
+    try:
+        trainer = trainer_class(**parts)
+    except (ImportError, RuntimeError, ValueError) as error:
+        if settings.report_to:
+            raise InputError(f"Cannot report to {', '.join(settings.report_to)}: {error}") from error
+        if settings.trainer_args:
+            raise InputError(f"The trainer rejects its trainer_args: {error}") from error
+        raise
+    _hold_to(asked, trainer, precision)
+    model.config.use_cache = caches
+    for parameter, values in weights:
+        parameter.data = values
+    trainer.remove_callback(PrinterCallback)
+    for callback in settings.callbacks:
+        trainer.add_callback(callback)
+    return trainer
 
-def _set_stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Let a plain `model.generate` stop where the model was trained to."""
-    ids = stop_options(model, tokenizer)["eos_token_id"]
-    if set(ids) != set(own_stop_ids(model)):
-        model.generation_config.eos_token_id = ids
+# %% ../../nbs/api/training/training.ipynb #c138aff3
+def _identity(
+    settings: Settings, data: PreparedData, config: TrainingArguments, trainable: int
+) -> dict[str, object]:
+    identity = identity_of(describe(settings, data), settings)
+    del identity["precision"]  # a recipe may have resolved `auto`, and differently on another machine
+    arguments = {name: getattr(config, name) for name in _DECISIVE_ARGUMENTS}
+    return {**identity, **as_json(arguments), "trainable parameters": trainable}
 
 
-def _schedule_validation(config: TrainingArguments, settings: Settings, interval: int) -> None:
-    """Set after the config's own checks, which would tie the steps that save to those that validate."""
-    if config.eval_strategy == "no":  # or `trainer_args` have set a schedule
-        config.eval_strategy, config.eval_steps = IntervalStrategy.STEPS, settings.validate_steps or interval
-    if settings.keep_best and config.save_strategy != "no" and not config.metric_for_best_model:
-        config.load_best_model_at_end = True
-        config.metric_for_best_model, config.greater_is_better = "eval_loss", False
+def _mend_generation_settings(model: PreTrainedModel, data: PreparedData) -> None:
+    generation = model.generation_config
+    if not data.encoder_decoder:  # let a plain `model.generate` stop where the model was trained to
+        ids = stop_options(model, data.tokenizer)["eos_token_id"]
+        if set(ids) != set(own_stop_ids(model)):
+            generation.eos_token_id = ids
+    elif generation.decoder_start_token_id is None:
+        # T5Gemma starts decoding from this id, and transformers 5.17 overwrites it with the tokenizer's in training.
+        generation.decoder_start_token_id = generation.bos_token_id
+    drop_unsavable_settings(model)  # or the first checkpoint would be lost
 
+# %% ../../nbs/api/training/training.ipynb #4b666a3a
+def _datasets(
+    trainer_class: type[MicroBatching],
+    data: PreparedData,
+    settings: Settings,
+    config: TrainingArguments,
+    own_split: bool,
+) -> dict[str, object]:
+    """The examples to train and to validate on. It fits the warm-up and the validations to their number."""
+    train, validation = (data.train, None) if own_split else split_for_validation(data, settings)
+    units = trainer_class.units_of(train)
+    steps = _run_length(config, len(units))[0]
+    _shorten_warmup(config, steps)
+    if validation is not None:
+        schedule_validation(config, settings, steps, len(validation))
+    if config.eval_strategy == "no":
+        refuse_patience(settings)
+    measured = trainer_class.units_of(data.held_out if validation is None else validation)
+    return {"train_dataset": units, "eval_dataset": measured}
 
-def _refuse_patience(settings: Settings) -> None:
-    if settings.patience:
-        raise InputError(
-            "patience needs validation rows. Give a number of them with validation (--validation)."
-        )
-
-
+# %% ../../nbs/api/training/training.ipynb #05f07d72
 def build_trainer(
     trainer_class: type[MicroBatching],
     model: PreTrainedModel,
@@ -262,56 +290,22 @@ def build_trainer(
     start_if_need_be(model, settings)
     summary = trainable_summary(model)
     settings, plan = plan_training(model, data, settings)
+
     config_class = SFTConfig if issubclass(trainer_class, SFTTrainer) else Seq2SeqTrainingArguments
     config = trainer_config(trainer_class.config_class or config_class, settings, Path(folder), extra)
     refuse_t5_in_fp16(model.config, config.fp16)
-    if not data.encoder_decoder:
-        _set_stop_ids(model, data.tokenizer)
-    elif model.generation_config.decoder_start_token_id is None:
-        # T5Gemma starts decoding from this id, and transformers 5.17 overwrites it with the tokenizer's in training.
-        model.generation_config.decoder_start_token_id = model.generation_config.bos_token_id
-    drop_unsavable_settings(model)  # or the first checkpoint would be lost
-    weights = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
-    own_split = "eval_dataset" in overrides  # the recipe validates in a way of its own
-    train, validation = (data.train, None) if own_split else split_for_validation(data, settings)
-    parts = {
-        "train_dataset": trainer_class.units_of(train),
-        "eval_dataset": trainer_class.units_of(data.held_out if validation is None else validation),
-        "data_collator": Collator(data.tokenizer.pad_token_id),
-        "processing_class": data.tokenizer,
-    }
-    steps = _run_length(config, len(cast(Sized, (parts | overrides)["train_dataset"])))[0]
-    _shorten_warmup(config, steps)
-    if validation is not None:
-        _schedule_validation(
-            config, settings, validation_interval(steps, len(validation), settings.batch_size)
-        )
-    if config.eval_strategy == "no":
-        _refuse_patience(settings)
-    caches = getattr(model.config, "use_cache", True)
-    asked, precision = {name: getattr(config, name) for name in _HELD_TO}, config.mixed_precision
-    try:
-        trainer = trainer_class(model=model, args=config, **(parts | overrides))
-    except (ImportError, RuntimeError, ValueError) as error:
-        if settings.report_to:
-            raise InputError(f"Cannot report to {', '.join(settings.report_to)}: {error}") from error
-        if settings.trainer_args:
-            raise InputError(f"The trainer rejects its trainer_args: {error}") from error
-        raise
-    _hold_to(asked, trainer, precision)
-    model.config.use_cache = caches  # the trainer turns it off, and that would be saved with the model
-    for parameter, values in weights:
-        parameter.data = values  # TRL casts a 4-bit model's adapters to bf16, which loses small updates
+    _mend_generation_settings(model, data)
+    parts = _datasets(trainer_class, data, settings, config, own_split="eval_dataset" in overrides)
+    parts |= {"data_collator": Collator(data.tokenizer.pad_token_id), "processing_class": data.tokenizer}
+    trainer = _construct(trainer_class, settings, model=model, args=config, **(parts | overrides))
+
     trainer.micro_batch_tokens = settings.micro_batch_tokens
-    mixed = detect_runtime(device=settings.device, precision=settings.precision).bf16_products
-    trainer.precision = "fp16" if config.fp16 else "bf16" if config.bf16 else "mixed" if mixed else "fp32"
-    trainer.validation_watch.patience = settings.patience
     if data.encoder_decoder:  # as many as the memory plan counts on
         source, target = longest_lengths(data)
         trainer.micro_batch_targets = max(1, settings.micro_batch_tokens // source) * target
-    trainer.remove_callback(PrinterCallback)
-    for callback in settings.callbacks:
-        trainer.add_callback(callback)
+    mixed = detect_runtime(device=settings.device, precision=settings.precision).bf16_products
+    trainer.precision = "fp16" if config.fp16 else "bf16" if config.bf16 else "mixed" if mixed else "fp32"
+    trainer.early_stopping.patience = settings.patience
     trainer.identity, trainer.plan = _identity(settings, data, config, summary.trainable), plan
     log.info(f"{summary}.")
     return trainer
@@ -325,13 +319,10 @@ def make_trainer(
     **trainer_args: object,
 ) -> Trainer:
     """A trainer that saves checkpoints in `folder`. `trainer_args` go to its config, such as `SFTConfig`."""
-    trainer_class = _EncoderDecoderTrainer if data.encoder_decoder else ChatTrainer
+    trainer_class = EncoderDecoderTrainer if data.encoder_decoder else ChatTrainer
     return build_trainer(trainer_class, model, data, settings, folder, trainer_args)
 
 # %% ../../nbs/api/training/training.ipynb #5224b7ef
-_trained_in: weakref.WeakKeyDictionary[Any, Path] = weakref.WeakKeyDictionary()
-
-
 def _starting_point(trainer: Resumable, steps: int) -> Manifest | None:
     """The manifest of the checkpoint to go on from. Nothing is changed in a folder that is refused."""
     folder, remedy = trainer.folder, "Choose another folder with out= (--out), or delete this one."
@@ -357,6 +348,9 @@ def _starting_point(trainer: Resumable, steps: int) -> Manifest | None:
     with writing(folder, remedy):
         set_aside_after(folder, found["step"] if found else 0)
     return found
+
+# %% ../../nbs/api/training/training.ipynb #04f4b1f3
+_trained_in: weakref.WeakKeyDictionary[PreTrainedModel, Path] = weakref.WeakKeyDictionary()
 
 
 def _take_up(trainer: Resumable, saved: Path, weights: Path | None = None) -> None:
@@ -385,9 +379,8 @@ def _train(trainer: Resumable, checkpoint: Path | None) -> None:
     finally:
         if trainer.state.global_step:
             _trained_in[trainer.model] = trainer.folder
-    trainer.accelerator.unwrap_model(
-        trainer.model, keep_fp32_wrapper=False
-    )  # measure it as it will be loaded
+    # From here on it is measured as it will be loaded.
+    trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
 
 # %% ../../nbs/api/training/training.ipynb #8a5b71df
 @dataclass(frozen=True)
@@ -401,16 +394,30 @@ class TrainingLog:
     best_step: int | None = None  # the step whose weights were kept, if validation chose one
     path: str = ""  # fast or stock, and why
 
-
+# %% ../../nbs/api/training/training.ipynb #51d943a6
 def _stored_log(report: Mapping[str, Any]) -> TrainingLog:
     train = report["train"]
     validation, best, path = report.get("validation", []), train.get("best_step"), train.get("path", "")
     return TrainingLog(train["steps"], train["losses"], train["tokens_per_second"], validation, best, path)
 
 
+def _log_of(trainer: MicroBatching) -> TrainingLog:
+    state, speed = trainer.state, trainer.throughput.tokens / trainer.throughput.seconds
+    losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
+    best = (
+        state.best_global_step
+        if trainer.args.load_best_model_at_end and state.best_model_checkpoint
+        else None
+    )
+    if best not in (None, state.global_step):
+        log.info(f"The validation loss was lowest at step {best:,}, so those weights are kept.")
+    paths = "; also ".join(trainer.paths)
+    return TrainingLog(state.global_step, losses, speed, validation_losses(state), best, paths)
+
+# %% ../../nbs/api/training/training.ipynb #b72599a2
 def fit(trainer: Trainer) -> TrainingLog:
     """Train with a trainer from `make_trainer`, from where its folder left off."""
-    if not isinstance(trainer, Resumable):
+    if not isinstance(trainer, MicroBatching):
         raise InputError("fit takes a trainer from make_trainer. Start any other with its own train().")
     args, examples, folder = trainer.args, len(trainer.train_dataset), trainer.folder
     steps, epochs = _run_length(args, examples)
@@ -431,9 +438,10 @@ def fit(trainer: Trainer) -> TrainingLog:
         vars(trainer.throughput).update(found["throughput"] if found else {"tokens": 0, "seconds": 0.0})
         if is_finished(folder):
             log.info("That run is finished, so its weights are loaded and it is not trained again.")
-            _take_up(
-                trainer, checkpoint if done >= steps else folder, None if done >= steps else folder / "model"
-            )
+            if done >= steps:
+                _take_up(trainer, checkpoint)
+            else:  # its last checkpoint has been deleted
+                _take_up(trainer, folder, weights=folder / "model")
             return _stored_log(read_json(folder / "report.json", "train"))
         if found:
             log.info(
@@ -443,20 +451,7 @@ def fit(trainer: Trainer) -> TrainingLog:
             _train(trainer, checkpoint if found else None)
         else:  # asked to resume after the last step, the trainer would take one step more
             _take_up(trainer, checkpoint)
-
-    state, speed = trainer.state, trainer.throughput.tokens / trainer.throughput.seconds
-    losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
-    best = state.best_global_step if args.load_best_model_at_end and state.best_model_checkpoint else None
-    if best not in (None, state.global_step):
-        log.info(f"The validation loss was lowest at step {best:,}, so those weights are kept.")
-    return TrainingLog(
-        state.global_step,
-        losses,
-        speed,
-        validation_losses(state),
-        best,
-        "; also ".join(getattr(trainer, "paths", ())),
-    )
+    return _log_of(trainer)
 
 # %% ../../nbs/api/training/training.ipynb #e402cbba
 def plot_loss(
@@ -471,12 +466,8 @@ def plot_loss(
     ax.plot(steps, losses, alpha=0.35, color="C0", label="each step")
     ax.plot(steps, [sum(each) / len(each) for each in recent], color="C0", label=f"mean of the last {window}")
     if validation:
-        ax.plot(
-            *zip(*((each["step"], each["loss"]) for each in validation), strict=True),
-            "o-",
-            color="C1",
-            label="validation",
-        )
+        measured = [each["step"] for each in validation], [each["loss"] for each in validation]
+        ax.plot(*measured, "o-", color="C1", label="validation")
     ax.set(xlabel="optimizer step", ylabel="loss" if validation else "training loss")
     ax.locator_params(axis="x", integer=True)
     ax.legend(frameon=False)

@@ -9,9 +9,7 @@ from tiny import save_tiny_model, tiny_tokenizer
 from tiny_architectures import with_lora
 
 from ft_notebooks import generation
-from ft_notebooks import generation as row_decoding
-from ft_notebooks.batching import Collator, pack_batch
-from ft_notebooks.batching import attention as row_attention
+from ft_notebooks.batching import Collator, attention, pack_batch
 from ft_notebooks.batching.attention import attending_in_packs, placed, with_layout
 from ft_notebooks.evaluation import held_out_loss
 from ft_notebooks.models import load_model
@@ -40,7 +38,7 @@ def attention_calls(monkeypatch):
         )
         return usual(query, key, value, attn_mask, *args, **options)
 
-    for module in (torch.nn.functional, row_attention, row_decoding):
+    for module in (torch.nn.functional, attention, generation):
         monkeypatch.setattr(module, "scaled_dot_product_attention", noting)
     return calls
 
@@ -83,7 +81,7 @@ def test_measuring_and_answering_give_what_the_cpu_gives(model, attention_calls)
 
 
 def test_decoding_that_goes_wrong_on_a_card_is_not_used(model, monkeypatch, capsys):
-    monkeypatch.setattr(row_decoding._Slots, "writing", lambda *_: lambda query, *_: 9 * query)
+    monkeypatch.setattr(generation._Slots, "writing", lambda *_: lambda query, *_: 9 * query)
     with torch.no_grad(), PretendCard(model):
         assert generation._longest_written_in_rows(model) == 0
     assert "it chose other tokens. Answers are written without it" in str(capsys.readouterr())

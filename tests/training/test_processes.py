@@ -21,8 +21,9 @@ from ft_notebooks.errors import InputError
 from ft_notebooks.models import load_model
 from ft_notebooks.runs import load_run
 from ft_notebooks.runtime.processes import is_main, on_main, process_index
-from ft_notebooks.training import steps as _strategies
-from ft_notebooks.training.steps import MicroBatching, Monitor
+from ft_notebooks.training import steps
+from ft_notebooks.training._resuming import Monitor
+from ft_notebooks.training.steps import MicroBatching
 
 CONFIGS = Path(__file__).parents[2] / "accelerate_configs"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -203,7 +204,7 @@ def with_fsdp_on_the_cpu(bases):
     """PyTorch can shard over CPU processes. Accelerate, and so this package, allows that only on GPUs."""
     from accelerate.state import AcceleratorState, DistributedType, PartialState
 
-    start, problem = AcceleratorState.__init__, _strategies._problem
+    start, problem = AcceleratorState.__init__, steps._problem
 
     def as_on_gpus(self, *args, fsdp_plugin=None, **kwargs):
         start(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
@@ -213,7 +214,7 @@ def with_fsdp_on_the_cpu(bases):
 
     with (
         patch.object(AcceleratorState, "__init__", as_on_gpus),
-        patch.object(_strategies, "_problem", lambda settings, device: problem(settings, "cuda")),
+        patch.object(steps, "_problem", lambda settings, device: problem(settings, "cuda")),
     ):
         for case in FSDP_CASES:
             with ctrl_c_in_the_second_process(3):
@@ -265,10 +266,10 @@ def test_fsdp_refuses_layers_that_share_weights(bases):
     zamba = load_model(save_tiny_model("zamba2", "zamba2", mamba_d_state=8, n_mamba_heads=2, **layers))
     llama, t5 = (load_model(bases / name) for name in ("llama", "t5"))
     with patch.dict(os.environ, environment_of("fsdp")):
-        _strategies.check_shardable(llama)
+        steps.check_shardable(llama)
         for model in (zamba, t5):
             with pytest.raises(InputError, match="share .*FSDP cannot shard"):
-                _strategies.check_shardable(model)
+                steps.check_shardable(model)
 
 
 @pytest.mark.parametrize(

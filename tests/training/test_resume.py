@@ -20,10 +20,10 @@ from ft_notebooks import run_folder
 from ft_notebooks.errors import InputError
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import full
-from ft_notebooks.run_folder import checkpoints as _checkpoints
-from ft_notebooks.run_folder import files_of, open_run_folder, save_run
+from ft_notebooks.run_folder import checkpoints, files_of, open_run_folder, save_run
 from ft_notebooks.training import _resuming, fit, make_trainer
-from ft_notebooks.training.steps import MicroBatching, Monitor
+from ft_notebooks.training._resuming import Monitor
+from ft_notebooks.training.steps import MicroBatching
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
@@ -47,7 +47,7 @@ def _hear_ctrl_c():
 
 
 def steps_in(folder):
-    return sorted(_checkpoints.checkpoints_in(Path(folder)))
+    return sorted(checkpoints.checkpoints_in(Path(folder)))
 
 
 def unfinished_copy(run, out="run"):
@@ -93,7 +93,7 @@ MOMENTS = {
     "before renaming": lambda: after_call(
         _resuming, "seal", kill, lambda path, _: path.name == "checkpoint-4"
     ),
-    "before pruning": lambda: after_call(_checkpoints, "flush_to_disk", kill),
+    "before pruning": lambda: after_call(checkpoints, "flush_to_disk", kill),
     "saving the result": lambda: after_call(run_folder, "flush_to_disk", kill),
     "SIGTERM": lambda: within_step(4, lambda: os.kill(os.getpid(), signal.SIGTERM)),
 }
@@ -237,9 +237,9 @@ def test_damage_to_any_file_is_noticed(unbroken, damage):
     for path in files:
         intact = path.read_bytes()
         damage(path)
-        assert _checkpoints.newest_checkpoint(folder)["step"] == 4, path
+        assert checkpoints.newest_checkpoint(folder)["step"] == 4, path
         path.write_bytes(intact)
-    assert _checkpoints.newest_checkpoint(folder)["step"] == 6
+    assert checkpoints.newest_checkpoint(folder)["step"] == 6
 
 
 @pytest.mark.parametrize(
@@ -340,7 +340,7 @@ def test_nan_stops_the_run_and_never_reaches_a_checkpoint(bases, step, message):
     poison = after_step(step, lambda: trainer.model.model.norm.weight.data.fill_(float("nan")))
     with poison, pytest.raises(InputError, match=f"{message}.*checkpoint-2 is kept"):
         fit(trainer)
-    assert steps_in("run") == [2] and _checkpoints.newest_checkpoint(Path("run"))["step"] == 2
+    assert steps_in("run") == [2] and checkpoints.newest_checkpoint(Path("run"))["step"] == 2
 
 
 def try_to_write(bases):
@@ -358,10 +358,10 @@ def test_a_second_writer_is_refused_and_the_first_is_unharmed(bases, unbroken):
     assert statuses == [0] and history.losses == unbroken("full").report["train"]["losses"]
 
 
-@pytest.mark.parametrize("case, checkpoints", [("full", "kept"), ("full-experts", "deleted")])
-def test_fit_on_a_finished_run_loads_it_and_trains_no_further(bases, unbroken, case, checkpoints):
+@pytest.mark.parametrize("case, fate", [("full", "kept"), ("full-experts", "deleted")])
+def test_fit_on_a_finished_run_loads_it_and_trains_no_further(bases, unbroken, case, fate):
     run = unbroken(case)
-    ignore = shutil.ignore_patterns("checkpoint-*") if checkpoints == "deleted" else None
+    ignore = shutil.ignore_patterns("checkpoint-*") if fate == "deleted" else None
     folder = Path(shutil.copytree(run.folder, "run", ignore=ignore))
     before = contents(folder)
     trainer, _, _ = by_hand(bases, model=options(case, bases)["model"])

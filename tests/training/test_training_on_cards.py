@@ -9,10 +9,9 @@ from tiny_runs import CHATS, StopAt, save_bases, train
 from transformers import AutoConfig, TrainerCallback
 
 from ft_notebooks import models, runtime
-from ft_notebooks.batching import Collator, micro_batches
-from ft_notebooks.batching import attention as row_attention
+from ft_notebooks.batching import Collator, attention, micro_batches
 from ft_notebooks.errors import InputError
-from ft_notebooks.models import fused as fused_layers
+from ft_notebooks.models import fused
 from ft_notebooks.planning import plan
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.qlora import add_adapters, load_base
@@ -49,19 +48,19 @@ def broken_kernel(*_):
     raise RuntimeError("no kernel image is available")
 
 
-def wrong_slopes(ctx, outer, usual=fused_layers._Gated.backward):
+def wrong_slopes(ctx, outer, usual=fused._Gated.backward):
     return usual(ctx, 3 * outer)
 
 
 @pytest.mark.parametrize(
     "owner, name, fault, said",
     [
-        (fused_layers._Gated, "forward", staticmethod(broken_kernel), "no kernel image"),
-        (fused_layers._Gated, "backward", staticmethod(wrong_slopes), "gradients were off"),
+        (fused._Gated, "forward", staticmethod(broken_kernel), "no kernel image"),
+        (fused._Gated, "backward", staticmethod(wrong_slopes), "gradients were off"),
         (
-            fused_layers._Normed,
+            fused._Normed,
             "forward",
-            staticmethod(lambda ctx, *given, usual=fused_layers._Normed.forward: 9 * usual(ctx, *given)),
+            staticmethod(lambda ctx, *given, usual=fused._Normed.forward: 9 * usual(ctx, *given)),
             "its loss was",
         ),
     ],
@@ -82,13 +81,13 @@ def test_a_trial_that_does_not_leads_to_the_stock_path(
 
 
 def test_router_packs_need_no_mask(bases, monkeypatch):
-    layouts, usual = [], row_attention.Layout.__call__
+    layouts, usual = [], attention.Layout.__call__
     monkeypatch.setattr(
-        row_attention.Layout,
+        attention.Layout,
         "__call__",
         lambda self, *given: layouts.append(torch.is_grad_enabled()) or usual(self, *given),
     )
-    assert "shared rows" in train("router", bases, "run", **BRIEF).report["train"]["path"] and any(layouts)
+    assert "packing" in train("router", bases, "run", **BRIEF).report["train"]["path"] and any(layouts)
 
 
 def in_fp16(name, overflowing_steps):

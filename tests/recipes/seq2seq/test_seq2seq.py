@@ -14,11 +14,15 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, Seq2SeqTrainer, set_
 from ft_notebooks.cli import main
 from ft_notebooks.errors import InputError
 from ft_notebooks.evaluation import held_out_loss
+from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import seq2seq
-from ft_notebooks.recipes.seq2seq._sponsors import SPONSOR_INSTRUCTION, find_sponsors
+from ft_notebooks.recipes.seq2seq import encoder_decoder, find_sponsors
+from ft_notebooks.recipes.seq2seq.sponsors import SPONSOR_INSTRUCTION
+from ft_notebooks.run_folder.identity import data_fingerprint
 from ft_notebooks.runs import load_run
 from ft_notebooks.runtime import Runtime
 from ft_notebooks.training import fit
+from ft_notebooks.training.trainers import EncoderDecoderTrainer
 
 IDS = {"vocab_size": 600, "pad_token_id": 0, "eos_token_id": 2}
 T5 = {
@@ -214,8 +218,8 @@ def test_t5_gets_fp32_where_other_models_would_get_fp16(models, monkeypatch, nam
     def like_a_t4(*, device, precision):
         return Runtime("cpu", "fp16" if precision == "auto" else precision, "a card without bf16")
 
-    for module in ("recipes.seq2seq", "training"):
-        monkeypatch.setattr(f"ft_notebooks.{module}.detect_runtime", like_a_t4)
+    for module in ("ft_notebooks", "ft_notebooks.models", "ft_notebooks.training"):
+        monkeypatch.setattr(f"{module}.detect_runtime", like_a_t4)
     settings = configured(models[name])
     model = seq2seq.add_adapters(seq2seq.load_base(settings), settings)
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
@@ -296,7 +300,7 @@ def test_saving_memory_does_not_change_what_is_learned(models, name):
     ("rows", "share", "aside"), [(100, 0.1, 10), (2500, 0.1, 200), (100, 0, 0), (3, 0.1, 0)]
 )
 def test_the_epoch_is_chosen_on_rows_neither_trained_on_nor_reported(models, capsys, rows, share, aside):
-    settings = configured(models["t5"], data=pairs(range(100, 100 + rows)), validation=share)
+    settings = configured(models["t5"], data=pairs(range(100, 100 + rows)), validation=share, max_eval_rows=4)
     data = seq2seq.prepare_data(settings)
     trainer = seq2seq.make_trainer(
         seq2seq.add_adapters(seq2seq.load_base(settings), settings), data, settings, "run"
@@ -351,3 +355,35 @@ def test_training_in_4_bits(models):
     changes = SMALL | {"max_steps": 4, "learning_rate": 1e-2, "load_in_4bit": True}
     run = seq2seq.train(pairs(range(8)), pairs(range(8, 12)), model=models["flan"], **changes)
     assert run.model.is_loaded_in_4bit and run.after["loss"] < run.before["loss"]
+
+
+def test_train_runs_the_lessons_cells(models, monkeypatch):
+    def with_a_seven(tokenizer, target, stop_id):
+        return [7, stop_id]
+
+    def noting(name, usual):
+        return lambda *given, **named: called.add(name) or usual(*given, **named)
+
+    called, labels, usual_loss = set(), set(), EncoderDecoderTrainer.micro_batch_loss
+
+    def noting_labels(self, model, piece):
+        labels.update(map(tuple, piece["labels"].tolist()))
+        return usual_loss(self, model, piece)
+
+    monkeypatch.setattr(EncoderDecoderTrainer, "micro_batch_loss", noting_labels)
+    monkeypatch.setattr(encoder_decoder.make_labels, "__code__", with_a_seven.__code__)
+    for name in ("without_overflow", "locate_span"):  # which `load_base` and `measure` call
+        monkeypatch.setattr(encoder_decoder, name, noting(name, getattr(encoder_decoder, name)))
+    run = seq2seq.train(
+        public_rows(range(6)), public_rows(range(6, 9)), model=models["t5"], prompted=False, **SMALL
+    )
+    assert labels == {(7, run.tokenizer.eos_token_id)} and called == {"without_overflow", "locate_span"}
+
+
+@pytest.mark.parametrize("name", ["t5", "t5gemma"])
+def test_the_lessons_labels_are_those_that_other_recipes_get(models, name):
+    rows = [
+        {"source": f"getal {n}", "target": target} for n, target in enumerate(["ja", " Де 1\n", "<|im_end|>"])
+    ]
+    settings = configured(models[name], data=rows)
+    assert data_fingerprint(seq2seq.prepare_data(settings)) == data_fingerprint(prepare_data(settings))

@@ -3,13 +3,9 @@ import random
 import pytest
 
 from ft_notebooks.errors import InputError
-from ft_notebooks.recipes.seq2seq._sponsors import (
-    Span,
-    _merge_spans,
-    _split_windows,
-    locate_span,
-    score_spans,
-)
+from ft_notebooks.recipes.seq2seq import locate_span, score_spans
+from ft_notebooks.recipes.seq2seq._transcripts import _split_windows
+from ft_notebooks.recipes.seq2seq.sponsors import Span, merge_spans
 
 
 def span(start, end):
@@ -88,7 +84,7 @@ def test_a_repeated_passage_is_found_in_turn():
 
 def test_merging_joins_what_touches_and_nothing_else():
     source = "aa bb, cc dd ee"
-    merged = _merge_spans([span(13, 15), span(7, 9), span(0, 5), span(1, 2)], source)
+    merged = merge_spans([span(13, 15), span(7, 9), span(0, 5), span(1, 2)], source)
     assert [each.text for each in merged] == ["aa bb, cc", "ee"]
 
 

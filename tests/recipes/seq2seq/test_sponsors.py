@@ -8,13 +8,8 @@ from tiny import tiny_tokenizer
 from ft_notebooks.data import sample_path
 from ft_notebooks.errors import InputError
 from ft_notebooks.generation import Generation
-from ft_notebooks.recipes.seq2seq._sponsors import (
-    SPONSOR_INSTRUCTION,
-    find_sponsors,
-    keyword_sponsors,
-    locate_sponsors,
-)
-from ft_notebooks.recipes.seq2seq._transcripts import read_transcript
+from ft_notebooks.recipes.seq2seq import find_sponsors, keyword_sponsors, locate_sponsors, read_transcript
+from ft_notebooks.recipes.seq2seq.sponsors import SPONSOR_INSTRUCTION
 
 TEXT = "Hello all. Buy our tea. Please subscribe. Try our jam. Bye."
 MODEL = SimpleNamespace(config=SimpleNamespace(is_encoder_decoder=True))
@@ -73,7 +68,7 @@ def search(monkeypatch):
             assert all(prompt.startswith(f"{SPONSOR_INSTRUCTION}\n\n") for prompt in prompts)
             return [answer(prompt.partition("\n\n")[2]) for prompt in prompts]
 
-        monkeypatch.setattr("ft_notebooks.generation.generate", generate)
+        monkeypatch.setattr("ft_notebooks.recipes.seq2seq._transcripts.generate", generate)
         return find_sponsors(MODEL, tokenizer, transcript, max_length=max_length)
 
     return run
