@@ -283,7 +283,8 @@ def build_trainer(
     """`make_trainer`, for a recipe with a trainer class of its own. `overrides` go to that class."""
     if data.report.preferences and not trainer_class.takes_preferences:
         raise InputError(
-            "The data holds preference pairs, and this trainer would learn both answers. Use make_pair_trainer."
+            "The data holds preference pairs, and this trainer would learn both answers. "
+            "Use the preference recipe's make_trainer."
         )
     settings = with_precision_of(Path(folder), settings)
     check_shardable(choose_path(model, settings.fast_path))
