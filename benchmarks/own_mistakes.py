@@ -13,7 +13,6 @@ from pathlib import Path
 
 from ft_notebooks.evaluation import Comparison
 from ft_notebooks.recipes import lora, preference
-from ft_notebooks.recipes.preference._pairs import pairs_from_mistakes
 from ft_notebooks.runs import Run
 
 
@@ -46,7 +45,7 @@ def main() -> None:
         first = lora.train(options.train, out=folder / "first", max_steps=options.steps, **brief)
         further = brief | {"start_from": first.folder, "learning_rate": 3e-4}
         started = time.perf_counter()
-        pairs = pairs_from_mistakes(first, options.train, max_rows=options.asked)
+        pairs = preference.pairs_from_mistakes(first, options.train, max_rows=options.asked)
         finding = time.perf_counter() - started
         runs = {
             f"pairs, sft_weight={weight}": preference.train(

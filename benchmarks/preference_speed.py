@@ -21,8 +21,13 @@ from ft_notebooks._internals.trainers import EncodedDPOTrainer
 from ft_notebooks.cli.speed import IN_ORDER, Peer, apart, timed
 from ft_notebooks.models import load_model
 from ft_notebooks.preparation import PreparedData
-from ft_notebooks.recipes.preference import PROFILES, make_trainer
-from ft_notebooks.recipes.preference._pairs import PreferenceSettings, add_pair_adapters, prepare_pairs
+from ft_notebooks.recipes.preference import (
+    PROFILES,
+    PreferenceSettings,
+    add_adapters,
+    make_trainer,
+    prepare_pairs,
+)
 from ft_notebooks.runtime import detect_runtime
 
 
@@ -46,7 +51,7 @@ def trainer_for(settings: PreferenceSettings, data: PreparedData, folder: str, p
         settings.model, runtime=runtime, attn_implementation=peer.attention if peer else "sdpa"
     )
     torch.manual_seed(0)
-    model = add_pair_adapters(model, settings)
+    model = add_adapters(model, settings)
     if not peer:
         return make_trainer(model, data, settings, folder)
     pairs = []
