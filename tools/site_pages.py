@@ -172,7 +172,8 @@ DISTINCTIVE = re.compile(r"[A-Z]\w+|[a-z][a-z0-9]*_\w+")
 @cache
 def addresses() -> dict[str, str]:
     """The entry of each public name that only one page has, and that is not an everyday word."""
-    in_reference, in_lessons = defaultdict(list), defaultdict(list)
+    in_reference: dict[str, list[str]] = defaultdict(list)
+    in_lessons: dict[str, list[str]] = defaultdict(list)
     for page in PAGES:
         name = re.sub(r"^\d+_", "", page.stem) + ".html"  # nbdev leaves a lesson's number out
         address = page.relative_to(NBS).with_name(name).as_posix()

@@ -281,7 +281,9 @@ def _chat(output: TextIO, folder: str, **options: Any) -> None:
     "answer every row of a file",
     _FOLDER,
     _argument("--data", "FILE", "rows with prompts", nargs="+", required=True),
-    _argument("--out", "FILE", "a .csv, .tsv, .xlsx, .jsonl, .json or .parquet to write", required=True),
+    _argument(
+        "--out", "FILE", "a .csv, .tsv, .xlsx, .jsonl, .json, .parquet or .txt to write", required=True
+    ),
     _switch("--overwrite", "replace that file if it exists"),
     settings=_RUNNING | {"max_new_tokens"} | _DATA_OPTIONS - {"aligned", "translate", "preferences"},
 )
@@ -367,9 +369,8 @@ class _Parser(argparse.ArgumentParser):
 class _RecipeHelp(argparse.Action):
     """After a recipe's name, `--help` lists that recipe's flags, with the values of its profile."""
 
-    def __call__(
-        self, parser: argparse.ArgumentParser, given: argparse.Namespace, *_: object, **__: object
-    ) -> None:
+    def __call__(self, *arguments: Any, **_: Any) -> None:
+        parser, given = arguments[:2]
         if name := getattr(given, "recipe", None):
             recipe, profile = _named_recipe(name), getattr(given, "profile", "quick")
             preset, flags = (

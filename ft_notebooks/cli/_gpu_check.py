@@ -70,7 +70,7 @@ def _random_model(name: str, parent: Path, device: str) -> str:
     if name not in BUNDLED:
         raise InputError(f"The package has no shapes for {name}. Leave --random-weights out.")
     if not (folder := parent / name.rpartition("/")[2]).exists():
-        shapes = deepcopy(BUNDLED[name]) | _IDS
+        shapes: dict[str, Any] = deepcopy(BUNDLED[name]) | _IDS
         for half in shapes.keys() & {"encoder", "decoder"}:
             shapes[half] |= _IDS
         if shapes["model_type"] == "t5":

@@ -160,9 +160,10 @@ def test_api_notebooks_have_a_title_a_summary_prose_and_an_example(path):
 def test_a_recipe_lesson_has_the_whole_job_in_one_cell_of_library_calls(path):
     [cell] = [cell for cell in code_cells(path) if "trainer.train()" in cell]
     most = 50 if "if UNSLOTH:" in cell else 40  # that one loads the model in two ways
-    assert 25 <= len([line for line in cell.splitlines() if line.strip()]) <= most and not re.search(
-        r"ft_notebooks|\bft\.", cell
-    )
+    assert 25 <= len([line for line in cell.splitlines() if line.strip()]) <= most
+    assert not re.search(
+        r"ft_notebooks|\bft\.(?!sample_path)", cell
+    )  # it may only find its file with our help
     assert any("allclose(ours, plain_losses" in cell for cell in code_cells(path))
 
 
