@@ -14,7 +14,7 @@ from pathlib import Path
 import openpyxl
 
 from ft_notebooks.data import read_data
-from ft_notebooks.recipes.seq2seq._transcripts import read_transcript
+from ft_notebooks.recipes.seq2seq import read_transcript
 
 Rows = Sequence[tuple[int | None, str]]  # each row's line, if the reader can tell, and its last text
 ONE, TWO = '{"prompt": "a", "completion": "b"}', '{"prompt": "c", "completion": "d"}'

@@ -29,7 +29,7 @@ def test_train_then_move_evaluate_and_generate(recipe, tiny_llama, jsonl, capsys
     train, held_out = str(jsonl(rows[:6], "дані 1.jsonl")), str(jsonl(rows[6:], "held.jsonl"))
     data = ["--data", train, "--eval-data", held_out, "--columns", "source=Vraag", "target=Antwoord"]
     assert main(["train", recipe, "--model", tiny_llama, "--out", "my run", *data, *SHORT]) == 0
-    assert "before" in capsys.readouterr().out
+    assert "zero-shot" in capsys.readouterr().out
 
     shutil.move("my run", "moved")
     assert main(["evaluate", "moved", "--eval-data", held_out, "--json"]) == 0
