@@ -13,7 +13,7 @@ from typing import Any
 
 from ft_notebooks.errors import InputError
 from ft_notebooks.export import Export, export_run
-from ft_notebooks.export._gguf import find_llama_cpp, serving
+from ft_notebooks.export._gguf import LlamaCpp, serving
 from ft_notebooks.generation import generate
 from ft_notebooks.models import load_model
 from ft_notebooks.runs import Run, load_run
@@ -35,7 +35,7 @@ def answers(run: Run, export: Export) -> list[str]:
             each.text
             for each in generate(load_model(export.folder), run.tokenizer, prompts, max_new_tokens=limit)
         ]
-    with serving(str(find_llama_cpp().server), export.folder / "model.gguf", export.folder / "log") as server:
+    with serving(str(LlamaCpp().server), export.folder / "model.gguf", export.folder / "log") as server:
         replies = [
             server.ask("completion", prompt=server.prompt_ids(text), n_predict=limit, temperature=0)
             for text in prompts

@@ -15,16 +15,22 @@ from pathlib import Path
 
 from ..errors import InputError
 from ._folder import staged, upload, write_manifest
-from ._gguf import GGUF_FILE, LlamaCpp, find_llama_cpp, run_gguf, write_gguf
-from ._loading import with_system
-from ._weights import Predictions, Trained, reload, with_change, write_weights
+from ._gguf import GGUF_FILE, LlamaCpp, run_gguf, write_gguf
+from ._loading import config_of, program, with_system
+from ._weights import Trained, write_weights
 from ..run_folder.model_card import model_card
 from ..runs import Run, load_run
 from ..runtime import DTYPES, Runtime, free_memory
-from ..runtime.hub import load_config
 from ..runtime.messages import log
 
 # %% ../../nbs/api/export/export.ipynb #7467f785
+def _share(value: float) -> str:
+    """A percentage with two significant digits."""
+    if value < 1e-6:
+        return "under 0.0001%"
+    return f"{value:.{max(1 - math.floor(math.log10(100 * value)), 0)}%}"
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Export:
     """An export's `folder` and `format`, the `code` that loads it, and how close it is to the trained model.
@@ -47,77 +53,57 @@ class Export:
         """The fields, as values that JSON can hold."""
         return asdict(self) | {"folder": str(self.folder)}
 
-    def _comparison(self) -> str:
-        change = (
-            "" if self.training_change is None else f", where training moved {_share(self.training_change)}"
-        )
-        return (
-            f"Reloaded with {self.verified_with}, it moves {_share(self.difference)} of the trained model's "
-            f"next-token probability{change}. Its likeliest token is the same at {self.same_tokens:.0%} of "
-            f"{self.tokens:,} positions."
-        )
-
     def __repr__(self) -> str:
-        return f"{self.format} export in {self.folder}\n{self._comparison()}"
+        return f"{self.format} export in {self.folder}\n{_comparison(self)}"
+
+
+def _comparison(export: Export) -> str:
+    change = export.training_change
+    training = "" if change is None else f", where training moved {_share(change)}"
+    return (
+        f"Reloaded with {export.verified_with}, it moves {_share(export.difference)} of the trained model's "
+        f"next-token probability{training}. Its likeliest token is the same at {export.same_tokens:.0%} of "
+        f"{export.tokens:,} positions."
+    )
 
 # %% ../../nbs/api/export/export.ipynb #e5dc01d1
-_FORMATS = ("merged", "adapter", "gguf")
-
-
-def _share(value: float) -> str:
-    """A percentage with two significant digits."""
-    if value < 1e-6:
-        return "under 0.0001%"
-    return f"{value:.{max(1 - math.floor(math.log10(100 * value)), 0)}%}"
-
-
-def _check_options(
-    format: str, precision: str, tolerance: float, quantize: object, converter: object
-) -> None:
-    for name, value, known in [("format", format, _FORMATS), ("precision", precision, ("auto", *DTYPES))]:
+def _check_options(format: str, precision: str, tolerance: float, for_gguf: bool) -> None:
+    formats = ("merged", "adapter", "gguf")
+    for name, value, known in [("format", format, formats), ("precision", precision, ("auto", *DTYPES))]:
         if value not in known:
             raise InputError(f"There is no {name} {value!r}. Choose from: {', '.join(known)}.")
     if not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
         raise InputError(
             f"tolerance is a share of what training changed, from 0 to below 1, not {tolerance!r}."
         )
-    if format != "gguf" and (quantize is not None or converter is not None):
+    if format != "gguf" and for_gguf:
         raise InputError("quantize and converter are for format='gguf' (--format gguf). Leave them out.")
     if format == "adapter" and precision != "auto":
         raise InputError("An adapter is stored as it was trained, in fp32. Leave precision out.")
 
 
-def _is_encoder_decoder(run: Run, adapter: bool) -> bool:
-    name, revision = (
-        (run.settings.model, run.settings.revision) if adapter else (str(run.path / "model"), None)
-    )
-    if adapter:
-        run.check_base()
-    config = load_config(name, revision=revision, trust_remote_code=run.settings.trust_remote_code)
-    return bool(config.is_encoder_decoder)
-
-
 def _library(run: Run, format: str) -> str:
-    """What will load this export. Refuses, before any weight is read, what the run cannot become."""
+    """What will load this export."""
     saved = {path.name for path in (run.path / "model").iterdir()}
-    adapter = "adapter_config.json" in saved
     if (addon := run.steps.addon) and addon.file in saved and "config.json" not in saved:
         if format == "adapter":
             return "ft-notebooks"
         raise InputError(
             f"{addon.why_not_merged} Export them with format='adapter' (--format adapter), for {addon.attach.__name__}."
         )
-    if format == "adapter" and not adapter:
+    if "adapter_config.json" in saved:
+        run.check_base()
+    elif format == "adapter":
         raise InputError(
             "This run trained the model's own weights, so it has no adapter. Use format='merged'."
         )
-    if format == "gguf" and _is_encoder_decoder(run, adapter):
+    if format == "gguf" and config_of(run).is_encoder_decoder:
         raise InputError(
-            "GGUF export is for decoder-only models, and this is an encoder-decoder. Use format='merged'."
+            "GGUF is for decoder-only models, and this is an encoder-decoder. Use format='merged'."
         )
     return "peft" if format == "adapter" else "transformers"
 
-
+# %% ../../nbs/api/export/export.ipynb #658ffd9e
 def _judge(export: Export, trained: Trained, tolerance: float, faults: list[str], remedy: str) -> Export:
     allowed = max(tolerance * (export.training_change or 0.0), trained.predictions.rounding)
     why = f"tolerance={tolerance}"
@@ -127,40 +113,22 @@ def _judge(export: Export, trained: Trained, tolerance: float, faults: list[str]
         return export
     if export.difference > allowed:
         faults = [f"It may move {_share(allowed)} ({why}).", *faults]
-    raise InputError(
-        " ".join(
-            [
-                "The export is not the trained model, so nothing was written.",
-                export._comparison(),
-                *faults,
-                remedy,
-            ]
-        )
-    )
-
-
-def _compared(export: Export, trained: Trained, found: Predictions, verified_with: str) -> Export:
-    wanted = trained.predictions
-    return replace(
-        export,
-        verified_with=verified_with,
-        difference=wanted.distance(found),
-        same_tokens=wanted.agreement(found),
-    )
+    details = " ".join([_comparison(export), *faults, remedy])
+    raise InputError(f"The export is not the trained model, so nothing was written. {details}")
 
 
 def _write_and_verify(
     run: Run, library: str, folder: Path, out: Path, precision: str, tolerance: float
 ) -> tuple[Export, Trained]:
-    """Each step lets go of its model before the next loads one, so there is never a second copy in memory."""
     dtype = None if precision == "auto" else Runtime("cpu", precision, "").dtype
     trained = write_weights(run, library, folder, dtype)
     free_memory()
-    trained = with_change(trained, run)
+    if trained.change is None:
+        trained.measure_base()
+        free_memory()
     if trained.change is not None and trained.change <= trained.predictions.rounding:
         log.warning("Training changed next to nothing: this model answers as its base does.")
-    free_memory()
-    found, faults = reload(trained, run, folder)
+    found, faults = trained.reload(folder)
     free_memory()
     export = Export(
         folder=out,
@@ -170,15 +138,16 @@ def _write_and_verify(
         training_change=trained.change,
         same_tokens=trained.predictions.agreement(found),
         tokens=len(found.likeliest),
-        code=trained.loading.code(str(out)),
+        code=program(trained.loading, str(out)),
+    )
+    remedy = (
+        "Try precision='fp32' (--precision fp32) or format='adapter', or accept it with a higher tolerance."
     )
     if faults or library != "transformers" or trained.exact:
         remedy = "Try another format, or use the run itself with load_run."
-    else:
-        remedy = "Try precision='fp32' (--precision fp32) or format='adapter', or accept it with a higher tolerance."
     return _judge(export, trained, tolerance, faults, remedy), trained
 
-
+# %% ../../nbs/api/export/export.ipynb #427d4dde
 def _gguf_commands(folder: Path) -> str:
     return (
         f'llama-cli --model "{folder / GGUF_FILE}" --temp 0\n'
@@ -190,38 +159,37 @@ def _gguf_commands(folder: Path) -> str:
 def _as_gguf(
     run: Run, llama: LlamaCpp, draft: Path, out: Path, precision: str, tolerance: float, quantize: str | None
 ) -> Export:
+    if quantize is not None:
+        llama.check_quantization(quantize)
+    if run.settings.num_beams > 1:
+        log.warning(
+            f"This run was measured with {run.settings.num_beams} beams, and llama.cpp and Ollama decode greedily. "
+            "For the scores to expect there, evaluate it with num_beams=1 (--num-beams 1)."
+        )
     precision, merged = "fp16" if precision == "auto" else precision, draft.with_name("merged")
     export, trained = _write_and_verify(run, "transformers", merged, out, precision, tolerance)
     log.info("Converting with llama.cpp.")
     write_gguf(run, llama, merged, draft, precision, quantize)
     export = replace(export, format="gguf", code=_gguf_commands(out))
     if not llama.server:
-        log.warning(
-            "There is no llama-server beside the converter or on PATH, so the GGUF file itself was not run."
-        )
+        log.warning("There is no llama-server beside the converter or on PATH, so the GGUF file was not run.")
         return replace(export, verified_with="transformers, before conversion")
-    export = _compared(export, trained, run_gguf(trained, run, llama.server, draft), "llama.cpp")
-    finer = (
-        "a finer type to quantize to, such as q8_0," if quantize else "precision='fp32' (--precision fp32),"
-    )
-    return _judge(
-        export, trained, tolerance, [], f"Try {finer} or accept it with a higher tolerance (--tolerance)."
-    )
+    wanted, found = trained.predictions, run_gguf(trained, llama.server, draft)
+    export = replace(export, difference=wanted.distance(found), same_tokens=wanted.agreement(found))
+    finer = "a finer type to quantize to, such as q8_0" if quantize else "precision='fp32' (--precision fp32)"
+    remedy = f"Try {finer}, or accept it with a higher tolerance (--tolerance)."
+    return _judge(replace(export, verified_with="llama.cpp"), trained, tolerance, [], remedy)
 
-
+# %% ../../nbs/api/export/export.ipynb #c689817f
 def _write_card(run: Run, export: Export, code: str, folder: Path) -> None:
     language, library = ("sh", "gguf") if export.format == "gguf" else ("python", export.verified_with)
-    fence = "`" * max(
-        [3, *(len(ticks) + 1 for ticks in re.findall("`+", code))]
-    )  # the prefix is the user's text
+    fence = "```" + max(re.findall("`+", code), default="")  # longer than any in the user's own instruction
     usage = f"In this folder:\n\n{fence}{language}\n{code}\n{fence}"
     if export.format == "gguf":
-        usage += (
-            "\n\nThe Modelfile puts any instruction that was trained before your text. llama.cpp does not."
-        )
+        usage += "\n\nThe Modelfile puts any trained instruction before your text. llama.cpp does not."
     elif library == "peft":
         usage += "\n\nKeep the base model's options as they are: the adapter's own files cannot hold them."
-    card = model_card(run.path, library=library, usage=usage, note=export._comparison())
+    card = model_card(run.path, library=library, usage=usage, note=_comparison(export))
     (folder / "README.md").write_text(card, "utf-8")
 
 # %% ../../nbs/api/export/export.ipynb #e83592b6
@@ -246,33 +214,24 @@ def export_run(
     For GGUF, `converter` is llama.cpp's folder or its convert_hf_to_gguf.py, if that is not on PATH, and
     `quantize` is a type such as q8_0. `overwrite` replaces an earlier export, and never anything else.
     """
-    _check_options(format, precision, tolerance, quantize, converter)
-    run, out = run if isinstance(run, Run) else load_run(run), Path(out).expanduser()
+    _check_options(format, precision, tolerance, for_gguf=quantize is not None or converter is not None)
+    run, out = copy.copy(run) if isinstance(run, Run) else load_run(run), Path(out).expanduser()
     if out.resolve().is_relative_to(run.path / "model"):
         raise InputError(
             f"{out} is where the run keeps its own model. Choose another folder with out= (--out)."
         )
-    library, llama = _library(run, format), find_llama_cpp(converter) if format == "gguf" else None
-    if llama and quantize is not None:
-        llama.check_quantization(quantize)
-    if llama and run.settings.num_beams > 1:
-        log.warning(
-            f"This run was measured with {run.settings.num_beams} beams, and llama.cpp and Ollama decode greedily. "
-            "For the scores to expect there, evaluate it with num_beams=1 (--num-beams 1)."
-        )
-    run = copy.copy(run)  # the caller's keeps the template that was trained
-    run.tokenizer = with_system(run.tokenizer, run.settings.system)
+    library = _library(run, format)
+    run.tokenizer = with_system(run.tokenizer, run.settings.system)  # the caller's run keeps its template
     with staged(out, overwrite) as draft:
-        if llama:
-            export = _as_gguf(run, llama, draft, out, precision, tolerance, quantize)
+        if format == "gguf":
+            export = _as_gguf(run, LlamaCpp(converter), draft, out, precision, tolerance, quantize)
             code = _gguf_commands(Path())
         else:
             export, trained = _write_and_verify(run, library, draft, out, precision, tolerance)
-            code = trained.loading.code(".", shared=True)
+            code = program(trained.loading, ".", shared=True)
         _write_card(run, export, code, draft)
-        write_manifest(
-            draft, {key: value for key, value in asdict(export).items() if key not in ("folder", "code")}
-        )
+        facts = {key: value for key, value in asdict(export).items() if key not in ("folder", "code")}
+        write_manifest(draft, facts)
     return export
 
 # %% ../../nbs/api/export/export.ipynb #c77b386d

@@ -17,11 +17,8 @@ from tiny import OWN_CODE, save_tiny_model, sums, tiny_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel, set_seed
 
 from ft_notebooks.errors import InputError
-from ft_notebooks.export import _loading as _plain_loading
-from ft_notebooks.export import _weights as _export_formats
-from ft_notebooks.export import _weights as _merging
-from ft_notebooks.export import export_run
-from ft_notebooks.export._weights import Predictions, Probe, make_probes, predict
+from ft_notebooks.export import _loading, _weights, export_run
+from ft_notebooks.export._weights import Predictions, Probe, _make_probes, _predict, merge
 from ft_notebooks.recipes import full, long_context, router, seq2seq, translation
 from ft_notebooks.runs import load_run
 
@@ -181,6 +178,7 @@ def test_the_code_of_an_export_gives_the_trained_model(runs, capsys, name, forma
     assert torch.allclose(logits(run_its_code(export)["model"]), wanted, atol=1e-4)
     assert capsys.readouterr().out == answer.replace("<|im_start|>", "").strip() + "\n"
     assert ("ft_notebooks" in export.code) == (name == "depth")
+    assert name != "depth" or "from ft_notebooks.recipes.router import load_routers\n" in export.code
     assert [path.name for path in Path().iterdir()] == ["out"]
     assert json.loads(Path("out/export.json").read_text("utf-8"))["difference"] == export.difference
 
@@ -216,26 +214,26 @@ def merge_as_peft_does(trained, dtype):
 @pytest.mark.filterwarnings("ignore:Merge lora module to 4-bit")
 @pytest.mark.parametrize("name", ["qlora", "weak"])
 def test_a_merge_that_rounds_back_to_4_bits_is_caught(runs, monkeypatch, name):
-    monkeypatch.setattr(_export_formats, "merge", merge_as_peft_does)
+    monkeypatch.setattr(_weights, "merge", merge_as_peft_does)
     assert share_lost(refused(runs(name))) > 0.5
 
 
 def test_a_merge_into_weights_that_were_never_quantised_is_caught(runs, monkeypatch):
     unquantised = load_run(runs("qlora"), load_in_4bit=False).model
-    monkeypatch.setattr(_export_formats, "merge", lambda *_: unquantised.merge_and_unload())
+    monkeypatch.setattr(_weights, "merge", lambda *_: unquantised.merge_and_unload())
     assert share_lost(refused(runs("qlora"))) > 0.5
 
 
 @pytest.mark.filterwarnings("ignore:Input and output embeddings are no longer tied")
 def test_t5gemma_losing_its_head_is_caught(runs, monkeypatch):
-    monkeypatch.setattr(_export_formats, "merge", merge_as_peft_does)
+    monkeypatch.setattr(_weights, "merge", merge_as_peft_does)
     message = refused(runs("t5gemma"))
     assert share_lost(message) > 0.5 and "lm_head" in message
 
 
 def test_zamba2_is_not_merged_and_would_be_caught_if_it_were(runs, monkeypatch):
     assert re.search("share one weight.*format='adapter'", refused(runs("zamba2")))
-    monkeypatch.setattr(_export_formats, "merge", merge_as_peft_does)
+    monkeypatch.setattr(_weights, "merge", merge_as_peft_does)
     assert share_lost(refused(runs("zamba2"))) > 0.2
 
 
@@ -246,7 +244,7 @@ def test_an_adapter_that_loses_its_rope_is_caught(runs, monkeypatch, capsys):
         "utf-8"
     )
 
-    monkeypatch.setattr(_plain_loading, "_changed_positions", lambda *_: {})
+    monkeypatch.setattr(_loading, "_changed_positions", lambda *_: {})
     message = refused(runs("long"), format="adapter")
     assert share_lost(message) > 0.2 and "Its rope_parameters is" in message
 
@@ -254,9 +252,9 @@ def test_an_adapter_that_loses_its_rope_is_caught(runs, monkeypatch, capsys):
 def test_a_window_that_shrank_is_caught_although_short_rows_cannot_show_it(runs, monkeypatch):
     def forget_the_window(trained, dtype):
         trained.config.max_position_embeddings = 63
-        return _merging.merge(trained, dtype)
+        return merge(trained, dtype)
 
-    monkeypatch.setattr(_export_formats, "merge", forget_the_window)
+    monkeypatch.setattr(_weights, "merge", forget_the_window)
     message = refused(runs("long"))
     assert share_lost(message) < 0.01 and "is 63, and was 64" in message
 
@@ -271,7 +269,7 @@ def test_embeddings_that_were_trained_without_their_tied_head_are_untied():
         for weight in model.parameters():
             weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
         wanted = logits(model)
-        _merging.merge(model, None).save_pretrained("out")
+        merge(model, None).save_pretrained("out")
         assert torch.allclose(logits(AutoModelForCausalLM.from_pretrained("out")), wanted, atol=1e-4)
 
 
@@ -289,9 +287,9 @@ def test_the_tolerance_is_a_share_of_what_training_changed(runs, monkeypatch):
         for name, weight in trained.named_parameters():
             if "lora_B" in name:
                 weight.data.zero_()
-        return _merging.merge(trained, dtype)
+        return merge(trained, dtype)
 
-    monkeypatch.setattr(_export_formats, "merge", forget)
+    monkeypatch.setattr(_weights, "merge", forget)
     assert share_lost(refused(runs("weak"), tolerance=0.9)) == pytest.approx(1, abs=0.1)
 
 
@@ -314,7 +312,7 @@ def test_a_model_loaded_in_16_bits_is_compared_without_their_noise(runs):
 @pytest.mark.parametrize("fault", ["template", "nan"])
 def test_other_damage_is_caught(runs, monkeypatch, fault):
     def damaged(run, library, folder, dtype):
-        trained = _export_formats.write_weights(run, library, folder, dtype)
+        trained = _weights.write_weights(run, library, folder, dtype)
         if fault == "template":
             (folder / "chat_template.jinja").unlink()
         else:
@@ -342,7 +340,7 @@ def test_the_distance_is_total_variation():
 
 def test_probes_fit_a_small_window_and_keep_both_ends_of_a_prompt():
     tokenizer, sample = tiny_tokenizer(), {"prompt": "woord " * 500, "reference": "ja " * 500}
-    [probe] = make_probes(tokenizer, AutoConfig.for_model("gpt2", n_positions=64), [sample], "")
+    [probe] = _make_probes(tokenizer, AutoConfig.for_model("gpt2", n_positions=64), [sample], "")
     assert len(probe.prompt) + len(probe.answer) == 64
     text = tokenizer.decode(probe.prompt)
     assert text.startswith("<|im_start|>user") and text.endswith("<|im_start|>assistant\n")
@@ -351,11 +349,11 @@ def test_probes_fit_a_small_window_and_keep_both_ends_of_a_prompt():
 def test_predicting_leaves_a_16_bit_model_as_it_was(tiny_llama):
     model = AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.bfloat16)
     before, probes = dict(model.named_parameters()), [Probe([1, 5, 9], [4, 2])]
-    narrow = predict(model, probes)
+    narrow = _predict(model, probes)
     assert all(
         weight is before[name] and weight.dtype == torch.bfloat16 for name, weight in model.named_parameters()
     )
-    assert torch.equal(narrow.probabilities, predict(model.float(), probes).probabilities)
+    assert torch.equal(narrow.probabilities, _predict(model.float(), probes).probabilities)
 
 
 @pytest.mark.parametrize("name", ["full", "qlora"])

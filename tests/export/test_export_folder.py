@@ -12,8 +12,7 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors import SafetensorError
 
 from ft_notebooks.errors import InputError
-from ft_notebooks.export import _folder as uploading
-from ft_notebooks.export import push_to_hub
+from ft_notebooks.export import _folder, push_to_hub
 from ft_notebooks.export._folder import staged, write_manifest
 
 
@@ -116,8 +115,8 @@ def hub(monkeypatch):
     api.model_info.return_value = SimpleNamespace(
         private=True, siblings=[SimpleNamespace(rfilename=".gitattributes")]
     )
-    monkeypatch.setattr(uploading, "HfApi", lambda: api)
-    monkeypatch.setattr(uploading, "get_token", lambda: "hf_not_a_token")
+    monkeypatch.setattr(_folder, "HfApi", lambda: api)
+    monkeypatch.setattr(_folder, "get_token", lambda: "hf_not_a_token")
     return api
 
 
@@ -165,7 +164,7 @@ def test_nothing_unverified_is_pushed(hub, monkeypatch):
     ]:
         with pytest.raises(InputError, match=reason):
             push_to_hub(folder, "owner/name")
-    monkeypatch.setattr(uploading, "get_token", lambda: None)
+    monkeypatch.setattr(_folder, "get_token", lambda: None)
     with pytest.raises(InputError, match="HF_TOKEN"):
         push_to_hub("fine", "owner/name")
     assert not hub.mock_calls

@@ -17,7 +17,7 @@ from tokenizers.processors import TemplateProcessing
 
 from ft_notebooks.errors import InputError
 from ft_notebooks.export import export_run
-from ft_notebooks.export._gguf import LlamaCpp, Server, find_llama_cpp, modelfile, serving
+from ft_notebooks.export._gguf import LlamaCpp, Server, modelfile, serving
 from ft_notebooks.recipes import translation
 from ft_notebooks.runs import load_run
 from ft_notebooks.templates import ChatRenderer, load_tokenizer
@@ -55,7 +55,7 @@ def missing(reason):
 @pytest.fixture(scope="module")
 def llama():
     try:
-        found = find_llama_cpp()
+        found = LlamaCpp()
     except InputError:
         missing("llama.cpp's convert_hf_to_gguf.py is not on PATH")
     if not (found.server and found.quantizer):
@@ -181,19 +181,19 @@ def test_a_converter_alone_is_enough_and_the_result_says_what_was_not_checked(ru
 )
 def test_a_failed_conversion_is_explained(body, reason):
     with pytest.raises(InputError, match=reason):
-        find_llama_cpp(scripted(body)).convert(Path("model"), Path("file"), precision="fp16", name="-x")
+        LlamaCpp(scripted(body)).convert(Path("model"), Path("file"), precision="fp16", name="-x")
 
 
 def test_the_converter_is_found_by_file_folder_or_path(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(InputError, match="not on PATH.*--converter"):
-        find_llama_cpp()
+        LlamaCpp()
     script = Path(scripted(""), "convert_hf_to_gguf.py").absolute()
     server = script.parent / "build" / "bin" / ("llama-server.exe" if os.name == "nt" else "llama-server")
     server.parent.mkdir(parents=True)
     server.touch(0o755)
     for given in (script, "llama.cpp"):
-        found = find_llama_cpp(given)
+        found = LlamaCpp(given)
         assert (found.converter, Path(found.server), found.quantizer) == (script, server, None)
 
 

@@ -183,6 +183,13 @@ class DepthTrainer(_TwoLosses):
     target: float | None = None  # layers that a token should skip
     adapter_pace = 5  # the adapters' learning rate over the routers'
 
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        for layer in routed_layers(
+            self.model
+        ).values():  # for the fast path, which distrusts a notebook's classes
+            layer.reads_packs = layer.router.reads_packs = layer.adapter.reads_packs = True
+
     def _draws(self, ids: Tensor) -> Tensor:
         key = f"{self.args.seed} {self.state.global_step} {ids.tolist()}".encode()
         generator = torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(key).digest()[:7]))

@@ -351,10 +351,10 @@ def test_train_runs_the_cells_of_the_lesson(tiny, kind, names, monkeypatch):
 def test_the_classes_of_a_notebook_train_as_the_packages_do(tiny):
     cells = {"__name__": "__main__", "__package__": routing.__package__}
     exec(Path(routing.__file__).read_text(encoding="utf-8"), cells)
-    settings, losses = router.PROFILES["quick"].replace(**options(tiny, "llama")), []
+    settings, logs = router.PROFILES["quick"].replace(**options(tiny, "llama")), []
     for folder, add_routers in [("package", routing.add_routers), ("notebook", cells["add_routers"])]:
         set_seed(0)
         model = add_routers(router.load_base(settings), [2, 3], False)
-        losses.append(fit(router.make_trainer(model, prepare_data(settings), settings, folder)).losses)
-    assert losses[1] == pytest.approx(losses[0], abs=1e-4)
+        logs.append(fit(router.make_trainer(model, prepare_data(settings), settings, folder)))
+    assert logs[1].losses == logs[0].losses and logs[1].path == logs[0].path
     assert len(load_file(router.save_routers(model, "saved"))) == 2 * 7
