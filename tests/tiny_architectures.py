@@ -1,4 +1,4 @@
-"""The kinds of model on which shared rows are compared with one example at a time."""
+"""The kinds of model on which packs are compared with one example at a time."""
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -15,7 +15,7 @@ DENSE_GRANITE = {
     **{"logits_scaling": 4, "position_embedding_type": "rope", "shared_intermediate_size": 48},
 }
 
-# architecture, changes to its config, and why it cannot share rows
+# architecture, changes to its config, and why it cannot be packed
 ARCHITECTURES = [
     ("llama", {}, None),
     ("llama", {"tie_word_embeddings": True}, None),

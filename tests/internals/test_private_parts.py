@@ -22,8 +22,8 @@ from transformers import (
 from trl import DPOTrainer, SFTTrainer
 
 import ft_notebooks
-from ft_notebooks import _internals as tables
-from ft_notebooks._internals import models as layers
+from ft_notebooks import _internals
+from ft_notebooks._internals import models
 from ft_notebooks._internals.trainers import OpenTrainer
 
 PACKAGE = Path(ft_notebooks.__file__).parent
@@ -38,65 +38,65 @@ def test_torch_linear_pointwise():
     if not torch.backends.mkldnn.is_available():
         pytest.skip("This PyTorch was built without oneDNN.")
     x, weight = torch.randn(5, 8), torch.randn(3, 8)
-    assert layers.has_onednn_product()
-    torch.testing.assert_close(layers.onednn_product(x, weight), x @ weight.T)
+    assert models.has_onednn_product()
+    torch.testing.assert_close(models.onednn_product(x, weight), x @ weight.T)
 
 
 def test_torch_softmax_backward_data():
     scores, outer = torch.randn(3, 4, requires_grad=True), torch.randn(3, 4)
     scores.softmax(-1).backward(outer)
-    torch.testing.assert_close(layers.softmax_slopes(outer, scores.detach().softmax(-1)), scores.grad)
+    torch.testing.assert_close(models.softmax_slopes(outer, scores.detach().softmax(-1)), scores.grad)
 
 
 def test_torch_forward_pre_hooks_and_forward_hooks():
     layer = torch.nn.Linear(1, 1)
-    assert layers.forward_hooks(layer) == []
+    assert models.forward_hooks(layer) == []
     layer.register_forward_pre_hook(min)
     layer.register_forward_hook(max)
-    assert layers.forward_hooks(layer) == [min, max]
+    assert models.forward_hooks(layer) == [min, max]
 
 
 def test_torch_compiled_call_impl():
     layer = torch.nn.Linear(1, 1)
-    assert layers.is_compiled(torch.compile(layer, backend="eager")) and not layers.is_compiled(layer)
+    assert models.is_compiled(torch.compile(layer, backend="eager")) and not models.is_compiled(layer)
     layer.compile(backend="eager")
-    assert layers.is_compiled(layer)
+    assert models.is_compiled(layer)
 
 
 def test_torch_parameters(model):
-    layers.empty(model)
+    models.empty(model)
     assert list(model.parameters()) == []
 
 
 def test_transformers_attn_implementation(model):
-    assert layers.attention_of(model.config) == "sdpa"
-    with layers.attending_with(model.config, "eager"):  # only this one can give its weights
+    assert models.attention_of(model.config) == "sdpa"
+    with models.attending_with(model.config, "eager"):  # only this one can give its weights
         assert len(model(torch.tensor([[3, 4]]), output_attentions=True).attentions) == 2
-    assert layers.attention_of(model.config) == "sdpa"
+    assert models.attention_of(model.config) == "sdpa"
 
 
 def test_transformers_no_split_modules(model):
-    assert set(layers.unsplit_classes(model)) == {"LlamaDecoderLayer"}
+    assert set(models.unsplit_classes(model)) == {"LlamaDecoderLayer"}
 
 
 def test_transformers_keep_in_fp32_modules():
     with torch.device("meta"):
         t5 = T5ForConditionalGeneration(T5Config(num_layers=1))
-    assert set(layers.kept_in_fp32(t5)) == {"wo"}
+    assert set(models.kept_in_fp32(t5)) == {"wo"}
 
 
 def test_transformers_from_model_config():
     config = GenerationConfig.from_model_config(LlamaForCausalLM.config_class())
-    assert config.to_dict()[layers.MADE_FROM_CONFIG] is True
-    layers.mark_as_chosen(config)
-    assert config.to_dict()[layers.MADE_FROM_CONFIG] is False
+    assert config.to_dict()[models.MADE_FROM_CONFIG] is True
+    models.mark_as_chosen(config)
+    assert config.to_dict()[models.MADE_FROM_CONFIG] is False
 
 
 def test_transformers_n_gpu():
     arguments = TrainingArguments("out", use_cpu=True)
     arguments._n_gpu = 4
     assert arguments.n_gpu == 4
-    layers.forbid_data_parallel(arguments)
+    models.forbid_data_parallel(arguments)
     assert arguments.n_gpu == 1
 
 
@@ -108,7 +108,7 @@ def test_accelerate_old_forward():
     layer = add_hook_to_module(torch.nn.Identity(), ModelHook())
     layer.__class__ = Doubling
     assert layer(1) == 1
-    layers.follow_new_class(layer)
+    models.follow_new_class(layer)
     assert layer(1) == 2
 
 
@@ -137,8 +137,8 @@ def test_trainer(name):
 @pytest.mark.parametrize("scorer", [BLEU(), CHRF()], ids=["BLEU", "chrF"])
 def test_sacrebleu_extract_corpus_statistics_and_compute_score_from_stats(scorer):
     outputs, references = ["the cat sat on a mat", "it rains"], [["the cat sat on the mat", "it pours"]]
-    totals = [sum(each) for each in zip(*tables.row_statistics(scorer, outputs, references), strict=True)]
-    assert 0 < tables.score_from(scorer, totals) == scorer.corpus_score(outputs, references).score
+    totals = [sum(each) for each in zip(*_internals.row_statistics(scorer, outputs, references), strict=True)]
+    assert 0 < _internals.score_from(scorer, totals) == scorer.corpus_score(outputs, references).score
 
 
 def test_trl_prepare_dataset():
@@ -147,7 +147,7 @@ def test_trl_prepare_dataset():
 
 
 def test_datasets_fingerprint():
-    one, same, other = (tables.fingerprint_of(Dataset.from_dict({"a": [value]})) for value in (1, 1, 2))
+    one, same, other = (_internals.fingerprint_of(Dataset.from_dict({"a": [value]})) for value in (1, 1, 2))
     assert one == same != other
 
 

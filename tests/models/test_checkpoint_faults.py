@@ -9,7 +9,7 @@ from tiny_families import save_family
 from tiny_runs import StopAt
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, MarianTokenizer, NllbTokenizer
 
-from ft_notebooks import adapters as adapting
+from ft_notebooks import adapters
 from ft_notebooks.checks import check_data
 from ft_notebooks.errors import InputError
 from ft_notebooks.export import export_run
@@ -65,14 +65,14 @@ def test_a_base_model_learns_a_stop_token_that_it_has_never_seen(capsys):
 @pytest.mark.slow
 def test_a_chat_model_whose_stop_row_resembles_its_reserved_ones_is_left_alone():
     settings = LoraSettings(model=SMOL)
-    assert adapting._untrained_markers(adapting.load_base(settings), settings) == []
+    assert adapters._untrained_markers(adapters.load_base(settings), settings) == []
 
 
 @pytest.mark.slow
 def test_a_stopped_run_keeps_the_adapters_that_it_began_with(monkeypatch):
     base_without_a_trained_stop()
     with monkeypatch.context() as earlier, pytest.raises(KeyboardInterrupt):
-        earlier.setattr(adapting, "_untrained_markers", lambda *_: [])  # as in the first release
+        earlier.setattr(adapters, "_untrained_markers", lambda *_: [])  # as in the first release
         train(lora, callbacks=[StopAt(1)])
     assert train(lora).model.peft_config["default"].trainable_token_indices is None
 

@@ -11,7 +11,6 @@ from tiny import save_tiny_model, tiny_tokenizer
 from tiny_architectures import ARCHITECTURES, load_in, with_lora
 
 from ft_notebooks import generation
-from ft_notebooks import generation as _row_decoding
 from ft_notebooks.batching import Collator
 from ft_notebooks.evaluation import held_out_loss
 from ft_notebooks.generation import generate
@@ -36,13 +35,13 @@ def lively(kind="llama", **config):
 
 def assert_same_answers(model, prompts=PROMPTS, *, tokenizer=None, packed=True, max_new_tokens=5, **options):
     tokenizer = tokenizer or tiny_tokenizer()
-    with patch.object(generation, "decode_packed", wraps=generation.decode_packed) as rows:
+    with patch.object(generation, "decode_packed", wraps=generation.decode_packed) as packs:
         alone = generate(
             model, tokenizer, prompts, max_new_tokens=max_new_tokens, **options | {"batch_size": 1}
         )
-        assert not rows.called
+        assert not packs.called
         assert generate(model, tokenizer, prompts, max_new_tokens=max_new_tokens, **options) == alone
-        assert rows.called == packed
+        assert packs.called == packed
     assert len(set(alone)) > 1
     return alone
 
@@ -63,11 +62,11 @@ def test_loss_and_answers_match_for_each_architecture(kind, config, reason):
 
 
 @pytest.mark.parametrize("kind, config, reason", ARCHITECTURES, ids=[each[0] for each in ARCHITECTURES])
-def test_beams_read_a_shared_opening_once_and_give_the_same_answers(kind, config, reason):
+def test_beams_read_a_shared_prefix_once_and_give_the_same_answers(kind, config, reason):
     # Capped logits are so close that rounding decides between beams.
     config = {name: value for name, value in config.items() if name != "final_logit_softcapping"}
     model, prompts = lively(kind, **config), [*PROMPTS[:3], "Ящик? " * 9]
-    with patch.object(generation, "shared_prefix", wraps=generation.shared_prefix) as shared:
+    with patch.object(generation, "_shared_prefix", wraps=generation._shared_prefix) as shared:
         assert_same_answers(model, prompts, packed=False, num_beams=2)
     assert shared.called == (not reason)
 
@@ -88,16 +87,16 @@ def test_adapters_match(load_in_4bit):
 def test_16_bits_stay_close_to_fp32():
     model, tokenizer = lively(), tiny_tokenizer()
     loss, answers = held_out_loss(model, EXAMPLES), generate(model, tokenizer, PROMPTS, max_new_tokens=2)
-    with patch.object(generation, "decode_packed", wraps=generation.decode_packed) as rows:
+    with patch.object(generation, "decode_packed", wraps=generation.decode_packed) as packs:
         narrow = generate(model.bfloat16(), tokenizer, PROMPTS, max_new_tokens=2)
-    assert rows.called and held_out_loss(model, EXAMPLES) == pytest.approx(loss, abs=0.02)
+    assert packs.called and held_out_loss(model, EXAMPLES) == pytest.approx(loss, abs=0.02)
     same = sum(ours == theirs for ours, theirs in zip(narrow, answers, strict=True))
     assert same >= 4  # near ties may flip
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_answers_that_end_at_different_times_leave_the_others_alone(seed, monkeypatch):
-    monkeypatch.setattr(_row_decoding, "_SPARE", 2)
+    monkeypatch.setattr(generation, "_SPARE", 2)
     chance, model = random.Random(seed), lively()
     model.generation_config.eos_token_id = chance.sample(range(600), 40)
     prompts = chance.choices(PROMPTS, k=3) + ["la " * chance.randint(0, 400) + "?" for _ in range(6)]
@@ -105,25 +104,24 @@ def test_answers_that_end_at_different_times_leave_the_others_alone(seed, monkey
     assert {answer.stopped for answer in answers} == {False, True}
 
 
-def test_a_long_opening_is_kept_once_and_takes_no_room_from_the_batch(monkeypatch):
-    monkeypatch.setattr(_row_decoding, "_SPARE", 2)
+def test_a_long_prefix_is_kept_once_and_takes_no_room_from_the_batch(monkeypatch):
+    monkeypatch.setattr(generation, "_SPARE", 2)
     monkeypatch.setattr(generation, "MOST_PROMPT_TOKENS_IN_A_BATCH", 1200)
     model, prompts = lively(), ["la " * 200 + prompt for prompt in PROMPTS]
     model.generation_config.eos_token_id = random.Random(0).sample(range(600), 40)
-    with patch.object(_row_decoding, "_Slots", wraps=_row_decoding._Slots) as slots:
+    with patch.object(generation, "_Slots", wraps=generation._Slots) as slots:
         assert_same_answers(model, prompts, max_new_tokens=10)
-    [(_, opening, _)] = (call.args for call in slots.call_args_list)
-    assert opening > 200
+    [(_, prefix, _)] = (call.args for call in slots.call_args_list)
+    assert prefix > 200
 
 
 def test_no_padding_and_no_ended_answer_is_computed(monkeypatch):
-    model, sizes, real = lively(), [], _row_decoding.logits_at
+    model, sizes, real = lively(), [], generation.logits_at
     monkeypatch.setattr(
-        _row_decoding, "logits_at", lambda *args: sizes.append(args[1]["input_ids"].numel()) or real(*args)
+        generation, "logits_at", lambda *args: sizes.append(args[1]["input_ids"].numel()) or real(*args)
     )
-    with generation.attending_in_packs(model):
-        prompts = [[1, 2, 3], [1, 2, 4, 5], [1, 2, 6, 7, 8]]
-        _row_decoding.decode_packed(model, prompts, lambda prompt, answer: len(prompt + answer) == 6)
+    prompts = [[1, 2, 3], [1, 2, 4, 5], [1, 2, 6, 7, 8]]
+    generation.decode_packed(model, prompts, lambda prompt, answer: len(prompt + answer) == 6)
     assert sizes == [2 + 1 + 2 + 3, 2, 1]
 
 
@@ -148,7 +146,7 @@ def test_banned_tokens_stay_banned():
     assert_same_answers(model, packed=False)
 
 
-def test_a_models_sampling_settings_do_not_cost_it_the_rows():
+def test_a_models_sampling_settings_do_not_cost_it_the_packs():
     model = lively()
     vars(model.generation_config).update(do_sample=True, temperature=0.6, top_p=0.9, repetition_penalty=1.1)
     assert_same_answers(model)
@@ -167,15 +165,15 @@ def test_hooks_see_the_examples_and_nothing_else():
 
 
 @pytest.mark.parametrize("recipe", ["full", "translation"])
-def test_a_run_is_measured_in_rows_before_and_after_training(recipe, tiny_llama):
+def test_a_run_is_measured_in_packs_before_and_after_training(recipe, tiny_llama):
     pairs = [{"en": f"Crate {number}", "nl": f"Krat {number}"} for number in range(6)]
     languages = {"source_language": "en", "target_language": "nl"}
     short = {"max_steps": 1, "max_new_tokens": 2, "activation_checkpointing": True, "device": "cpu"}
     short |= {"num_beams": 1}
     train = importlib.import_module(f"ft_notebooks.recipes.{recipe}").train
-    with patch.object(generation, "decode_packed", wraps=generation.decode_packed) as rows:
+    with patch.object(generation, "decode_packed", wraps=generation.decode_packed) as packs:
         train(pairs[:4], eval_data=pairs[4:], model=tiny_llama, out="run", **languages, **short)
-    assert rows.call_count == 3  # before, prompted and after
+    assert packs.call_count == 3  # before, prompted and after
 
 
 def test_threads_can_share_a_model():

@@ -8,11 +8,9 @@ import torch
 from tiny import chat, save_tiny_model
 from tiny_architectures import ARCHITECTURES, EXPERTS, load_in, with_lora
 
-from ft_notebooks.batching import Collator, pack_batch
-from ft_notebooks.batching import attention as _row_attention
-from ft_notebooks.batching import attention as _short_attention
-from ft_notebooks.models import load_model
-from ft_notebooks.models import loss as _loss
+from ft_notebooks.batching import Collator, attention, pack_batch
+from ft_notebooks.models import load_model, loss
+from ft_notebooks.models.fast_path import longest_measured_packed, why_not_packed
 from ft_notebooks.models.fused import fused_layers
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.settings import Settings
@@ -29,13 +27,13 @@ def assert_one_step_is_exact(model, settings):
     counts = [sum(label != IGNORED for label in labels[1:]) for labels in data.train["labels"]]
     expected = 0
     for example, count in zip(data.train, counts, strict=True):
-        loss = reference(**Collator(0)([example]), use_cache=False).loss * count / sum(counts)
-        loss.backward()
-        expected += loss.item()
+        part = reference(**Collator(0)([example]), use_cache=False).loss * count / sum(counts)
+        part.backward()
+        expected += part.item()
 
-    attention = model.config._attn_implementation
+    usual = model.config._attn_implementation
     assert fit(make_trainer(model, data, settings, "run")).losses == pytest.approx([expected], abs=1e-4)
-    assert model.config._attn_implementation == attention
+    assert model.config._attn_implementation == usual
     pairs = [
         pair
         for pair in zip(model.parameters(), reference.parameters(), strict=True)
@@ -68,7 +66,7 @@ def test_loss_and_gradients_match_for_each_architecture(kind, config, reason, ca
 @pytest.mark.parametrize("load_in_4bit", [False, True])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_lora_matches_peft(load_in_4bit, checkpointing, monkeypatch):
-    monkeypatch.setattr(_loss, "chunk_size", lambda device: 7)
+    monkeypatch.setattr(loss, "chunk_size", lambda device: 7)
     name = save_tiny_model("model", "qwen2", initializer_range=0.1)
     model = with_lora(load_in(name, load_in_4bit=load_in_4bit))
     assert_one_step_is_exact(model, one_step(name, activation_checkpointing=checkpointing))
@@ -76,8 +74,8 @@ def test_lora_matches_peft(load_in_4bit, checkpointing, monkeypatch):
 
 @pytest.mark.parametrize("block, longest", [(5, 512), (64, 0)], ids=["several blocks", "long examples"])
 def test_each_kind_of_attention_matches(tiny_llama, monkeypatch, block, longest):
-    monkeypatch.setattr(_short_attention, "QUERY_BLOCK", block)
-    monkeypatch.setattr(_row_attention, "LONGEST", longest)
+    monkeypatch.setattr(attention, "QUERY_BLOCK", block)
+    monkeypatch.setattr(attention, "LONGEST", longest)
     assert_one_step_is_exact(load_model(tiny_llama), one_step(tiny_llama, activation_checkpointing=True))
 
 
@@ -94,7 +92,7 @@ def test_an_expert_balance_loss_is_added_once(capsys):
 
 
 def test_trained_tokens_inside_the_shared_prefix_count_once_per_example(tiny_llama, monkeypatch):
-    monkeypatch.setattr(_loss, "chunk_size", lambda device: 7)
+    monkeypatch.setattr(loss, "chunk_size", lambda device: 7)
     settings = one_step(tiny_llama, data=[*ROWS[:4], ROWS[1]], train_on_prompts=True)
     assert_one_step_is_exact(load_model(tiny_llama), settings)
 
@@ -129,7 +127,7 @@ def test_logits_altered_without_a_word_in_the_config_are_noticed(tiny_llama):
     model, ids = load_model(tiny_llama), torch.arange(3, 20)[None]
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits * 9))
     expected = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="sum")
-    torch.testing.assert_close(_loss.summed_loss(model, {"input_ids": ids, "labels": ids}), expected)
+    torch.testing.assert_close(loss.summed_loss(model, {"input_ids": ids, "labels": ids}), expected)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +137,7 @@ def test_the_head_never_scores_more_than_a_chunk(kind, config):
     model, ids, sizes = load_model(save_tiny_model("model", kind, **config)), torch.arange(600)[None], []
     usual = model.lm_head.forward
     model.lm_head.forward = lambda hidden: sizes.append(hidden.shape[:-1].numel()) or usual(hidden)
-    _loss.summed_loss(model, {"input_ids": ids, "labels": ids}).backward()
+    loss.summed_loss(model, {"input_ids": ids, "labels": ids}).backward()
     assert max(sizes) == 256 and sum(sizes) == 599 + 1
 
 
@@ -152,27 +150,27 @@ def test_the_variable_length_kernel_is_told_where_examples_end(tiny_llama, monke
         return torch.nn.functional.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(0, 1)
 
     asked = []
-    monkeypatch.setattr(_row_attention.Layout, "_on_cpu", _row_attention.Layout._on_card)
-    monkeypatch.setattr(_row_attention, "_varlen_kernel", lambda *_: asked.append(True) or stand_in)
+    monkeypatch.setattr(attention, "_on_cpu", attention._on_card)
+    monkeypatch.setattr(attention, "_varlen_kernel", lambda *_: asked.append(True) or stand_in)
     assert_one_step_is_exact(load_model(tiny_llama), one_step(tiny_llama))
     assert asked
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_rows_hold_every_example_once_and_keep_to_the_budget(seed):
+def test_packs_hold_every_example_once_and_keep_to_the_budget(seed):
     chance = random.Random(seed)
-    opening, budget = [1] * chance.randint(0, 12), chance.randint(1, 40)
-    inputs = [opening + chance.choices([2, 3], k=chance.randint(1, 9)) for _ in range(chance.randint(1, 9))]
+    prefix, budget = [1] * chance.randint(0, 12), chance.randint(1, 40)
+    inputs = [prefix + chance.choices([2, 3], k=chance.randint(1, 9)) for _ in range(chance.randint(1, 9))]
     examples = [
         {"input_ids": ids, "labels": [chance.choice([each, IGNORED]) for each in ids]} for ids in inputs
     ]
     found, trained = [], 0
-    for row in pack_batch(Collator(0)(examples), budget):
-        assert row["input_ids"].numel() <= budget or len(row["lengths"]) == 1
-        for places in row["places"].split(row["lengths"].tolist()):
-            assert row["position_ids"][0, places].tolist() == list(range(len(places)))
-            found.append(row["input_ids"][0, places].tolist())
-        trained += len(row["targets"])
+    for pack in pack_batch(Collator(0)(examples), budget):
+        assert pack["input_ids"].numel() <= budget or len(pack["lengths"]) == 1
+        for places in pack["places"].split(pack["lengths"].tolist()):
+            assert pack["position_ids"][0, places].tolist() == list(range(len(places)))
+            found.append(pack["input_ids"][0, places].tolist())
+        trained += len(pack["targets"])
     # An example ends at the token that predicts its last trained one.
     ends = [
         max([1, *(at for at, label in enumerate(each["labels"]) if label != IGNORED)]) for each in examples
@@ -183,7 +181,19 @@ def test_rows_hold_every_example_once_and_keep_to_the_budget(seed):
 
 @pytest.mark.parametrize("budget", [110, 9999])
 def test_a_cards_padded_attention_matches(tiny_llama, monkeypatch, budget):
-    monkeypatch.setattr(_row_attention.Layout, "_on_cpu", _row_attention.Layout._on_card)
+    monkeypatch.setattr(attention, "_on_cpu", attention._on_card)
     rows = [*ROWS, chat("Say it back to me: " + "la " * 40, "done")]
     settings = one_step(tiny_llama, data=rows, batch_size=6, micro_batch_tokens=budget)
     assert_one_step_is_exact(load_model(tiny_llama), settings)
+
+
+def test_a_layer_of_the_users_own_is_packed_only_if_it_says_so(tiny_llama):
+    class Doubled(torch.nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+    model = load_model(tiny_llama)
+    model.model.norm = Doubled()
+    assert why_not_packed(model) == "runs code from outside transformers"
+    model.model.norm.reads_packs = True
+    assert why_not_packed(model) is None and longest_measured_packed(model) == 0

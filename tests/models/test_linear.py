@@ -10,7 +10,7 @@ import torch
 from tiny import save_tiny_model
 from tiny_architectures import load_in, with_lora
 
-from ft_notebooks.models import fused as _linear
+from ft_notebooks.models import fused
 from ft_notebooks.models.fused import fused_layers
 from ft_notebooks.models.loss import summed_loss
 
@@ -19,7 +19,7 @@ from ft_notebooks.models.loss import summed_loss
 def either_library(request, monkeypatch):
     if request.param and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("This PyTorch was built without oneDNN.")
-    monkeypatch.setattr(_linear, "_prefers_onednn", lambda: request.param)
+    monkeypatch.setattr(fused, "_prefers_onednn", lambda: request.param)
 
 
 def laid_out_any_way(chance, rows, columns):
@@ -40,7 +40,7 @@ def test_products_match_for_any_shape_and_layout(either_library):
     for _ in range(400):
         tokens, inputs, outputs = chance.choices([0, 1, 2, 4, 17, 65], k=3)
         x, weight = laid_out_any_way(chance, tokens, inputs), laid_out_any_way(chance, outputs, inputs)
-        torch.testing.assert_close(_linear.product(x, weight), x @ weight.T, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(fused.product(x, weight), x @ weight.T, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("method", ["full", "lora", "qlora"])
@@ -58,7 +58,7 @@ def test_loss_and_gradients_match(either_library, method):
 
 def test_autocast_is_obeyed(either_library):
     with torch.autocast("cpu", torch.bfloat16):
-        assert _linear.linear_forward(torch.nn.Linear(8, 5), torch.randn(6, 8)).dtype == torch.bfloat16
+        assert fused._linear_forward(torch.nn.Linear(8, 5), torch.randn(6, 8)).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_autocast_is_obeyed(either_library):
 def test_onednn_is_chosen_only_where_it_measured_faster(name, instructions, expected, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name}, raising=False)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
-    assert _linear._prefers_onednn.__wrapped__() == (expected and torch.backends.mkldnn.is_available())
+    assert fused._prefers_onednn.__wrapped__() == (expected and torch.backends.mkldnn.is_available())
 
 
 MANY_LENGTHS = """
@@ -83,6 +83,6 @@ print(psutil.Process().memory_info().rss - before)
 
 
 @pytest.mark.slow
-def test_rows_of_many_lengths_do_not_fill_the_memory_with_kernels():
+def test_packs_of_many_lengths_do_not_fill_the_memory_with_kernels():
     fresh = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
     assert int(subprocess.check_output([sys.executable, "-c", MANY_LENGTHS], env=fresh)) < 200e6

@@ -14,9 +14,7 @@ from tiny_runs import CHATS, SHORT, StopAt, assert_same_run
 from transformers import T5Config, T5ForConditionalGeneration, TrainerCallback
 
 from ft_notebooks import runtime
-from ft_notebooks.models import fused as fused_layers
-from ft_notebooks.models import fused as linear
-from ft_notebooks.models import load_model
+from ft_notebooks.models import fused, load_model
 from ft_notebooks.models.loss import summed_loss
 from ft_notebooks.recipes import full, lora
 
@@ -46,7 +44,7 @@ def train(recipe, model, out, **changes):
 def gradient_error(model, bf16_products):
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     usual = model(input_ids=IDS, labels=IDS).loss * (IDS.numel() - (not model.config.is_encoder_decoder))
-    with fused_layers.fused_layers(model, bf16_products=bf16_products):
+    with fused.fused_layers(model, bf16_products=bf16_products):
         found = torch.autograd.grad(summed_loss(model, {"input_ids": IDS, "labels": IDS}), weights)
     assert all(each.dtype == torch.float32 for each in found)
     ours, theirs = (
@@ -69,8 +67,8 @@ def gradient_error(model, bf16_products):
 )
 def test_gradients_are_rounded_and_no_more(kind, config, method):
     model = load_in(save_tiny_model("model", kind, **WIDE | config), load_in_4bit=method == "qlora")
-    lean = {type(layer).__name__ for layer in model.modules() if fused_layers.fused_forward(layer)}
-    assert any("MLP" in name for name in lean) and any("Norm" in name for name in lean)
+    kinds = {type(layer).__name__ for layer in model.modules() if fused.fused_forward(layer)}
+    assert any("MLP" in name for name in kinds) and any("Norm" in name for name in kinds)
     model = model if method == "full" else with_lora(model)
     assert gradient_error(model, False) < 1e-4 < gradient_error(model, True) < 0.1
 
@@ -88,9 +86,9 @@ def test_an_update_of_less_than_half_a_gap_reaches_the_product():
     layer = torch.nn.Linear(300, 200)
     layer.weight.data = (1 + torch.rand(200, 300)).bfloat16().float()  # the gap is 1/128
     start = layer.weight.data.clone()
-    assert torch.equal(linear.weight_of(layer, torch.bfloat16).float(), start)
+    assert torch.equal(fused._weight_of(layer, torch.bfloat16).float(), start)
     layer.weight.data += 1e-3
-    assert (linear.weight_of(layer, torch.bfloat16).float() - start).mean() == pytest.approx(1e-3, rel=0.05)
+    assert (fused._weight_of(layer, torch.bfloat16).float() - start).mean() == pytest.approx(1e-3, rel=0.05)
 
 
 @pytest.mark.slow
@@ -109,7 +107,7 @@ def test_so_does_an_adapters(wide):
     layer.lora_B["default"].weight.data *= 1e-3
     x = torch.randn(200, 128).bfloat16()
     with torch.no_grad():
-        change, ours = layer(x.float()) - layer.base_layer(x.float()), fused_layers.lora_forward(layer, x)
+        change, ours = layer(x.float()) - layer.base_layer(x.float()), fused._lora_forward(layer, x)
         seen = ours.float() - layer.base_layer(x.float())
     assert (seen * change).sum() / change.square().sum() == pytest.approx(1, abs=0.1)
 

@@ -6,13 +6,10 @@ from pathlib import Path
 import pytest
 from tiny_runs import CASES, CHATS, StopAt, save_bases, train
 
-from ft_notebooks import batching as pack_batch
-from ft_notebooks import generation as row_decoding
-from ft_notebooks.batching import attention as row_attention
+from ft_notebooks import batching, generation
+from ft_notebooks.batching import attention
 from ft_notebooks.cli import main
-from ft_notebooks.models import fused as fused_layers
-from ft_notebooks.models import fused as linear
-from ft_notebooks.models import loss
+from ft_notebooks.models import fused, loss
 from ft_notebooks.runs import load_run
 
 BRIEF = {"max_steps": 3, "max_new_tokens": 3, "prompted": False}
@@ -25,11 +22,11 @@ def bases(tmp_path_factory):
 
 @pytest.fixture
 def ours(monkeypatch):
-    """The names of our own layers, attention, rows and loss that have run."""
+    """The names of our own layers, attention, packs and loss that have run."""
     ran = set()
     watched = [
-        *(fused_layers.FusedLayers, linear.product, loss._chunked, loss.logits_at),
-        *(row_attention.attending_in_packs, row_decoding._likeliest, pack_batch.pack_batch),
+        *(fused.FusedLayers, fused.product, loss._chunked, loss.logits_at),
+        *(attention.attending_in_packs, generation._likeliest, batching.pack_batch),
     ]
     for module in [each for name, each in sys.modules.items() if name.startswith("ft_notebooks.")]:
         for name, function in vars(module).items():

@@ -25,13 +25,12 @@ from ft_notebooks.models import load_model
 from ft_notebooks.planning import plan
 from ft_notebooks.recipe import Recipe
 from ft_notebooks.recipes import full, lora, preference
-from ft_notebooks.recipes.preference import _trainer as log_probs
-from ft_notebooks.recipes.preference import _trainer as trainer
-from ft_notebooks.recipes.preference._pairs import (
+from ft_notebooks.recipes.preference import (
     PreferenceSettings,
-    add_pair_adapters,
-    make_pair_trainer,
-    measure_preferences,
+    _trainer,
+    add_adapters,
+    dpo,
+    measure,
     pairs_from_mistakes,
     prepare_pairs,
 )
@@ -57,7 +56,7 @@ class Gradients(TrainerCallback):
 
 def adapted(settings):
     set_seed(0)
-    return add_pair_adapters(load_model(settings.model), settings)
+    return add_adapters(load_model(settings.model), settings)
 
 
 @pytest.mark.skipif(Version(version("trl")) < Version("1.20"), reason="Older DPOTrainers need a GPU.")
@@ -123,37 +122,37 @@ def test_loss_and_gradients_are_those_of_the_stock_trainer(kind, config, changes
         assert (one - other).norm() < 1e-3 * other.norm()
 
 
-@pytest.mark.parametrize("opening", [3, 250, 600])  # each takes another kind of attention
+@pytest.mark.parametrize("prefix", [3, 250, 600])  # each takes another kind of attention
 @pytest.mark.parametrize("seed", range(3))
-def test_rows_store_a_prompt_once_and_give_each_answer_its_own_likelihood(opening, seed):
+def test_packs_store_a_prompt_once_and_give_each_answer_its_own_likelihood(prefix, seed):
     model = load_model(save_tiny_model("model", "llama", max_position_embeddings=1024))
     torch.manual_seed(seed)
-    system, examples, tokens = torch.randint(5, 99, (opening,)).tolist(), [], opening
+    system, examples, tokens = torch.randint(5, 99, (prefix,)).tolist(), [], prefix
     for _ in range(4):
         prompt, *answers = (torch.randint(5, 8, (int(torch.randint(1, 9, ())),)).tolist() for _ in range(3))
         examples += [
-            {"input_ids": system + prompt + each, "labels": [-100] * (opening + len(prompt)) + each}
+            {"input_ids": system + prompt + each, "labels": [-100] * (prefix + len(prompt)) + each}
             for each in answers
         ]
         tokens += len(prompt) + sum(map(len, answers))
     with torch.no_grad():
-        (row,) = log_probs.pieces_of(Collator(0)(examples), 1000, packed=True)
+        (pack,) = _trainer._pieces_of(Collator(0)(examples), 1000, packed=True)
         logits = [model(torch.tensor([each["input_ids"]])).logits[0, :-1] for each in examples]
     alone = [
         -cross_entropy(own, torch.tensor(e["labels"][1:]), reduction="sum")
         for own, e in zip(logits, examples, strict=True)
     ]
-    assert row["input_ids"].numel() < tokens
+    assert pack["input_ids"].numel() < tokens
     torch.testing.assert_close(
-        log_probs.measured_log_probs(model, examples, 1000).flatten(), torch.stack(alone)
+        _trainer.measured_log_probs(model, examples, 1000).flatten(), torch.stack(alone)
     )
 
 
 def test_a_reference_is_computed_once_even_across_a_stop(tiny_llama, monkeypatch):
-    unbroken, counts, usual = train(tiny_llama, "unbroken", max_steps=10), [], trainer.batch_log_probs
+    unbroken, counts, usual = train(tiny_llama, "unbroken", max_steps=10), [], _trainer._batch_log_probs
     monkeypatch.setattr(
-        trainer,
-        "batch_log_probs",
+        _trainer,
+        "_batch_log_probs",
         lambda m, b, *a, **k: counts.append(len(b["labels"])) or usual(m, b, *a, **k),
     )
     with pytest.raises(KeyboardInterrupt):
@@ -224,18 +223,24 @@ def test_an_outside_recipe_trains_with_its_own_loss(tiny_llama):
     def squared(own, reference):
         return ((own - reference).diff()[:, 0] + 5) ** 2
 
-    steps = {"prepare": prepare_pairs, "adapt": add_pair_adapters, "measure": measure_preferences}
-    steps["make_trainer"] = lambda *parts: make_pair_trainer(*parts, squared)
+    steps = {"prepare": prepare_pairs, "adapt": add_adapters, "measure": measure}
+    steps["make_trainer"] = lambda *parts: preference.make_trainer(*parts, squared)
     recipe = Recipe(name="ipo", profiles={"quick": PreferenceSettings()}, **steps)
     run = recipe.train(PREFERRED[:10], PREFERRED[10:], model=tiny_llama, **BRIEF | {"learning_rate": 1e-3})
     assert run.report["train"]["losses"][0] == pytest.approx(25) and run.after["margin"] > 0
 
 
+def test_train_lowers_the_loss_that_the_lesson_exports(tiny_llama, monkeypatch):
+    assert "lessons/10_preferences.ipynb" in Path(dpo.__file__).read_text(encoding="utf-8")
+    monkeypatch.setattr(dpo, "logsigmoid", lambda margins: margins - 7)
+    assert train(tiny_llama, max_steps=1).report["train"]["losses"] == pytest.approx([7])
+
+
 def test_adapters_are_added_once(tiny_llama):
     model, settings = load_model(tiny_llama), PreferenceSettings(model=tiny_llama)
-    assert add_pair_adapters(model, settings) is add_pair_adapters(model, settings.replace(beta=1))
+    assert add_adapters(model, settings) is add_adapters(model, settings.replace(beta=1))
     with pytest.raises(InputError, match="Load the base model again"):
-        add_pair_adapters(model, settings.replace(lora_rank=2))
+        add_adapters(model, settings.replace(lora_rank=2))
 
 
 def test_the_plan_counts_both_sides_of_a_pair(tiny_llama):
