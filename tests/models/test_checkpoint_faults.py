@@ -57,7 +57,7 @@ def base_without_a_trained_stop():
 def test_a_base_model_learns_a_stop_token_that_it_has_never_seen(capsys):
     base_without_a_trained_stop()
     run = train(lora, max_steps=40, learning_rate=5e-3, load_in_4bit=True)
-    assert "never learned to stop, so the rows of <|im_start|>, <over> train" in capsys.readouterr().out
+    assert "never learned to stop, so the embeddings of <|im_start|>, <over> train" in capsys.readouterr().out
     assert run.after["stop_rate"] == 1 and run.generate("Is 7 een getal?") == "Ja."
     assert export_run(run, "merged").difference < 1e-5
 
