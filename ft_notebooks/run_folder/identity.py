@@ -45,7 +45,7 @@ from ..settings import METRIC_NAMES, Settings, SettingsT, metric_name
 def data_fingerprint(data: PreparedData) -> str:
     """A digest of every encoded example, in order."""
     digest = hashlib.sha256()
-    for examples in (data.train, data.held_out, getattr(data, "validation", None)):
+    for examples in (data.train, data.held_out, data.validation):
         for table in () if examples is None else examples.with_format("arrow").iter(1000):
             for name in ("input_ids", "labels"):
                 column = table[name].combine_chunks()

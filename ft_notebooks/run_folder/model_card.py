@@ -16,6 +16,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from ..data.shapes import ask_translation
+from ..evaluation import HEADINGS
 from .files import Description, read_description, read_json
 from ..settings import LoraSettings
 
@@ -38,9 +39,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 # %% ../../nbs/api/run_folder/model_card.ipynb #d8601a68
 def _results(report: Mapping[str, Any]) -> str:
-    titles = {"before": "Base model", "after": "Trained", "prompted": "Few-shot baseline"}
-    stages = [stage for stage in titles if stage in report]
-    header, rows = ["", *(titles[stage] for stage in stages)], []
+    stages = [stage for stage in ("before", "after", "prompted") if stage in report]
+    header, rows = ["", *(HEADINGS[stage].capitalize() for stage in stages)], []
     for name in report["before"] | report["after"]:
         rows.append(
             [name, *(f"{report[stage][name]:.3f}" if name in report[stage] else "-" for stage in stages)]
