@@ -56,25 +56,49 @@ def _own_tokenizer(settings: Settings, config: PreTrainedConfig | None) -> PreTr
     return tokenizer
 
 # %% ../../nbs/api/checks/checks.ipynb #87930087
-def _pad_within(tokenizer: PreTrainedTokenizerBase, embeddings: int) -> None:
-    if (tokenizer.pad_token_id or 0) >= embeddings:
-        other = tokenizer.convert_ids_to_tokens(min(tokenizer.eos_token_id or 0, embeddings - 1))
-        log.info(
-            f"The model has no embedding for the padding token {tokenizer.pad_token}, so {other} pads instead."
-        )
-        tokenizer.pad_token = other
-
-
-def _unknown_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The id that stands for unknown characters. Byte-level tokenizers name one, but never use it."""
-    rare = tokenizer.encode("\U00013000", add_special_tokens=False)
-    return tokenizer.unk_token_id if tokenizer.unk_token_id in rare else None
-
-# %% ../../nbs/api/checks/checks.ipynb #968ec491
 def _place(row: StoredRow) -> str:
     return f"{row['file']}, line {row['line']}"
 
 
+class _Vocabulary:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig | None, settings: Settings
+    ) -> None:
+        self._tokenizer, self._model = tokenizer, settings.model
+        self._has_targets = bool(config and config.is_encoder_decoder)
+        self._embeddings = self._tokens = len(tokenizer)
+        if config and not settings.new_tokens:  # with which the embedding grows to fit
+            self._embeddings = getattr(config.get_text_config(decoder=True), "vocab_size", 0) or self._tokens
+        if (tokenizer.pad_token_id or 0) >= self._embeddings:
+            other = tokenizer.convert_ids_to_tokens(min(tokenizer.eos_token_id or 0, self._embeddings - 1))
+            log.info(
+                f"The model has no embedding for the padding token {tokenizer.pad_token}, so {other} pads instead."
+            )
+            tokenizer.pad_token = other
+        # Byte-level tokenizers name a token for unknown characters, but never use it.
+        self._has_unknowns = tokenizer.unk_token_id in tokenizer.encode(
+            "\U00013000", add_special_tokens=False
+        )
+
+    def check(self, examples: list[Example], row: StoredRow) -> dict[str, str]:
+        """Refuse a token that the model lacks, and note characters that the tokenizer lacks."""
+        if not self._has_unknowns and self._embeddings >= self._tokens:
+            return {}
+        ids = [token for each in examples for token in each["input_ids"] + each["labels"] * self._has_targets]
+        if max(ids) >= self._embeddings:
+            token = self._tokenizer.convert_ids_to_tokens(max(ids))
+            raise InputError(
+                f"{_place(row)} needs the token {token}, which the tokenizer has and {self._model} has no "
+                f"embedding for. Set new_tokens (--new-tokens '{token}'), and it is added and trained."
+            )
+        if not self._has_unknowns or not (count := ids.count(self._tokenizer.unk_token_id)):
+            return {}
+        return {
+            "unknown_tokens": f"{count} of the row's {len(ids)} tokens became {self._tokenizer.unk_token}, because the "
+            "tokenizer lacks their characters. The row is kept, but that text is lost. Use a model that knows them."
+        }
+
+# %% ../../nbs/api/checks/checks.ipynb #968ec491
 def _digest(*values: object) -> bytes:
     return hashlib.blake2b(json.dumps(values).encode(), digest_size=16).digest()
 
@@ -101,6 +125,9 @@ def find_overlap(train: Dataset, held_out: Dataset) -> list[Finding]:
     return findings
 
 # %% ../../nbs/api/checks/checks.ipynb #b2d517f8
+_FEWEST_FOR_LENGTH, _EXPLAINED = 10, 0.75  # pairs, and the share of them that length must explain
+
+
 def has_pairs(rows: Dataset) -> bool:
     """Whether any of these rows has a rejected answer."""
     return any(len(both_sides(row["messages"] or [])) == 2 for row in iter_rows(rows))
@@ -173,9 +200,6 @@ class _PreferenceChecker:
         )
         return [Finding("length_bias", message, file)]
 
-
-_FEWEST_FOR_LENGTH, _EXPLAINED = 10, 0.75
-
 # %% ../../nbs/api/checks/checks.ipynb #f4e144f9
 EXAMPLE_COLUMNS = Features(
     input_ids=List(Value("int32")),
@@ -223,13 +247,8 @@ class Checker:
         self.encoder_decoder = bool(self.config and self.config.is_encoder_decoder)
         tokenizer = _own_tokenizer(settings, self.config) if tokenizer is None else tokenizer
         templates.add_new_tokens(tokenizer, settings.new_tokens)
-        self._embeddings = self._tokens = len(tokenizer)
-        if self.config and not settings.new_tokens:  # with which the embedding grows to fit
-            self._embeddings = (
-                getattr(self.config.get_text_config(decoder=True), "vocab_size", 0) or self._tokens
-            )
-        _pad_within(tokenizer, self._embeddings)
-        self.tokenizer, self._settings, self._unknown = tokenizer, settings, _unknown_id(tokenizer)
+        self.tokenizer, self._settings = tokenizer, settings
+        self._vocabulary = _Vocabulary(tokenizer, self.config, settings)
         self._renderer = (
             PairRenderer(tokenizer, make_labels) if self.encoder_decoder else ChatRenderer(tokenizer)
         )
@@ -271,7 +290,7 @@ class Checker:
                 rendered = map(pairs.render, chunk) if pairs else self._render(chunk)
                 for row, (examples, notes) in zip(chunk, rendered, strict=True):
                     if examples:
-                        notes |= self._check_tokens(examples, row) | _duplicate(row, first_seen)
+                        notes |= self._vocabulary.check(examples, row) | _duplicate(row, first_seen)
                         encoded += [
                             stored_example(each, len(kept), self.encoder_decoder) for each in examples
                         ]
@@ -286,26 +305,6 @@ class Checker:
         if isinstance(renderer, ChatRenderer):
             return renderer.render_rows(chunk, settings.max_length, settings.train_on_prompts)
         return [renderer.render_row(row, settings.max_length, settings.max_target_length) for row in chunk]
-
-    def _check_tokens(self, examples: list[Example], row: StoredRow) -> dict[str, str]:
-        """Refuse a token that the model lacks, and note characters that the tokenizer lacks."""
-        if self._unknown is None and self._embeddings >= self._tokens:
-            return {}
-        ids = [
-            token for each in examples for token in each["input_ids"] + each["labels"] * self.encoder_decoder
-        ]
-        if max(ids) >= self._embeddings:
-            token = self.tokenizer.convert_ids_to_tokens(max(ids))
-            raise InputError(
-                f"{_place(row)} needs the token {token}, which the tokenizer has and {self._settings.model} has no "
-                f"embedding for. Set new_tokens (--new-tokens '{token}'), and it is added and trained."
-            )
-        if self._unknown is None or not (count := ids.count(self._unknown)):
-            return {}
-        return {
-            "unknown_tokens": f"{count} of the row's {len(ids)} tokens became {self.tokenizer.unk_token}, because the "
-            "tokenizer lacks their characters. The row is kept, but that text is lost. Use a model that knows them."
-        }
 
 # %% ../../nbs/api/checks/checks.ipynb #a0b47798
 def check_data(
