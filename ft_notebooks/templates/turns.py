@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -76,7 +76,10 @@ class Encoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._literal = cache(lambda: _unguarding(self._backend))
+
+    @cached_property
+    def _literal(self) -> Tokenizer:
+        return _unguarding(self._tokenizer.backend_tokenizer)
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
         if self._backend is None:  # a tokenizer written in Python
@@ -87,7 +90,7 @@ class Encoder:
         self._backend.no_truncation()
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [
-            (self._literal().encode(text, add_special_tokens=False) if GUARD in text else encoding).ids
+            (self._literal.encode(text, add_special_tokens=False) if GUARD in text else encoding).ids
             for text, encoding in zip(texts, encodings, strict=True)
         ]
 
@@ -161,7 +164,7 @@ def _find_stop(
     if closing := marker.search(after_user):
         at_end = at_end.removesuffix(after_user[closing.end() :].lstrip())
     markers = marker.findall(at_end)
-    if len(markers) > 1 and markers[-1] == eos and eos not in before_next:
+    if len(markers) > 1 and markers[-1] == eos and markers[-1] not in before_next:
         markers.pop()  # this one ends the document, not the turn
     if markers:
         return _Stop(markers[-1])
