@@ -1278,6 +1278,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'ft_notebooks/templates/turns.py'),
                                               'ft_notebooks.templates.turns.Encoder.__init__': ( 'api/templates/turns.html#encoder.__init__',
                                                                                                  'ft_notebooks/templates/turns.py'),
+                                              'ft_notebooks.templates.turns.Encoder._literal': ( 'api/templates/turns.html#encoder._literal',
+                                                                                                 'ft_notebooks/templates/turns.py'),
                                               'ft_notebooks.templates.turns.Encoder.within': ( 'api/templates/turns.html#encoder.within',
                                                                                                'ft_notebooks/templates/turns.py'),
                                               'ft_notebooks.templates.turns.Guard': ( 'api/templates/turns.html#guard',
