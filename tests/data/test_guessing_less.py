@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from tiny import chat
 
+import ft_notebooks as ft
 from ft_notebooks.checks import check_data
 from ft_notebooks.data import read_data
 from ft_notebooks.errors import InputError
 from ft_notebooks.preparation import prepare_data
-from ft_notebooks.recipes import lora
 from ft_notebooks.settings import DataOptions, Settings
 
 ASK, SAY = chat("Spell owl.", "O-W-L.")["messages"]
@@ -43,13 +43,13 @@ def test_the_columns_are_always_named(tiny_llama, capsys):
     assert said in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("rival", ["source", "user"])
-def test_columns_that_compete_are_named_or_asked_about(rival):
-    with pytest.raises(InputError, match=f"'input', '{rival}' could be the prompt"):
-        read([{rival: "forum", "input": "Why?", "target": "So."}])
-    beside = read_data([{rival: "The hall shuts at six.", "question": "When?", "answer": "At six."}])
-    assert len(beside.rows) == 1 and repr(rival) in beside.findings[0].message
-    named = read([{rival: "forum", "input": "Why?", "target": "So."}], columns={"prompt": "input"})
+@pytest.mark.parametrize("other", ["source", "user"])
+def test_columns_that_compete_are_named_or_asked_about(other):
+    with pytest.raises(InputError, match=f"'input', '{other}' could be the prompt"):
+        read([{other: "forum", "input": "Why?", "target": "So."}])
+    beside = read_data([{other: "The hall shuts at six.", "question": "When?", "answer": "At six."}])
+    assert len(beside.rows) == 1 and repr(other) in beside.findings[0].message
+    named = read([{other: "forum", "input": "Why?", "target": "So."}], columns={"prompt": "input"})
     assert named[0] == [chat("Why?", "So.")["messages"]]
 
 
@@ -105,7 +105,7 @@ def test_only_the_answer_that_continues_a_prompt_is_trained_and_scored(tiny_llam
         {"prompt": [ASK | {"content": f"Spell owl {n}."}, WRONG, ASK], "completion": [SAY]} for n in range(5)
     ]
     assert trained(tiny_llama, rows[:1]) == "O-W-L.<|im_end|>"
-    run = lora.train(rows[:3], rows[3:], model=tiny_llama, max_steps=1, max_new_tokens=1)
+    run = ft.train(rows[:3], eval_data=rows[3:], model=tiny_llama, max_steps=1, max_new_tokens=1)
     for stage in ("prompted", "after"):
         assert [each["reference"] for each in run.evaluation(stage).samples] == ["O-W-L."] * 2
     assert "shown 0 training examples" in str(run.report["notes"])

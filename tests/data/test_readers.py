@@ -274,7 +274,7 @@ def test_workbook():
     assert read("rows.csv") == ([("a", "3"), ("c", "0.3")], [4, 7], findings)
 
 
-def test_rival_sheets_need_a_choice():
+def test_several_likely_sheets_need_a_choice():
     workbook(
         "rows.xlsx", Train=[["prompt", "completion"], *BOTH], Test=[["prompt", "completion"], ["e", "f"]]
     )

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ft_notebooks.data import _formats as _json_files
-from ft_notebooks.data import iter_rows, read_data
+from ft_notebooks.data import _formats, iter_rows, read_data
 from ft_notebooks.errors import InputError
 
 PIECES = [
@@ -116,7 +115,7 @@ def test_an_array_reads_the_same_wherever_the_window_ends(tmp_path, monkeypatch)
     path = tmp_path / "rows.json"
     path.write_text(json.dumps(rows, indent=1), encoding="utf-8")
     for size in range(1, 120):
-        monkeypatch.setattr(_json_files, "HEAD_SIZE", size)
+        monkeypatch.setattr(_formats, "HEAD_SIZE", size)
         loaded = read_data(path)
         assert (pairs_of(loaded), loaded.findings) == (pairs, [])
         assert list(loaded.rows["line"]) == list(range(2, 6 * len(pairs), 6))
