@@ -126,17 +126,21 @@ class DataOptions:
 
     needs_answers: ClassVar[bool] = True  # a file to predict for has only prompts
 
+    def _set(self, **values: object) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)  # the object is frozen
+
     def __post_init__(self) -> None:
-        hints, values = _hints(type(self)), vars(self)  # a frozen object is written through its dict
         for each in fields(self):
-            values[each.name] = _checked(each.name, values[each.name], hints[each.name], each.metadata)
-        values["separator"] = _SEPARATOR_NAMES.get(str(self.separator).lower(), self.separator)
+            hint = _hints(type(self))[each.name]
+            self._set(**{each.name: _checked(each.name, getattr(self, each.name), hint, each.metadata)})
+        self._set(separator=_SEPARATOR_NAMES.get(str(self.separator).lower(), self.separator))
         if self.columns is not None:
             for side in (_PROMPT_ROLES, ANSWER_ROLES):
                 if len(named := [role for role in ("messages", *side) if role in self.columns]) > 1:
                     raise InputError(f"columns names both {named[0]} and {named[1]}. Keep one of them.")
-            values["columns"] = dict(self.columns)
-            values["preferences"] |= "chosen" in self.columns or "rejected" in self.columns
+            names_a_side = "chosen" in self.columns or "rejected" in self.columns
+            self._set(columns=dict(self.columns), preferences=self.preferences or names_a_side)
 
     @property
     def wants_translation(self) -> bool:
@@ -277,7 +281,7 @@ class Settings(DataOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        vars(self).update(metrics=checked_metrics(self.metrics), callbacks=_as_tuple(self.callbacks))
+        self._set(metrics=checked_metrics(self.metrics), callbacks=_as_tuple(self.callbacks))
         if self.epochs is not None and self.max_steps is not None:
             raise InputError("Give epochs or max_steps, not both: each sets the length of the run.")
         for callback in self.callbacks:
@@ -342,7 +346,7 @@ class LoraSettings(Settings):
         if self.lora_config is not None:  # the four settings follow it, for the plan and the model card
             arguments = _lora_arguments(self.lora_config)
             targets = arguments.get("target_modules")
-            vars(self).update(
+            self._set(
                 lora_config=arguments,
                 lora_rank=arguments.get("r", 8),  # PEFT's defaults
                 lora_alpha=arguments.get("lora_alpha", 8),

@@ -272,8 +272,8 @@ def _rows(file: DataFile, separator: str, padded: bool, notes: list[Finding]) ->
                 continue
             notes.append(Finding("quotes", f"{problem}. They were read as one. {remedy}", file.name, number))
         if cells is None and lines:
-            problem = f"a quote opens a cell that is still open on line {last}, so rows cannot be told apart"
-            raise InputError(f"{file.name}, line {number}: {problem}. Close it. {remedy}")
+            problem = f"a quote opens a cell that is not properly closed by line {last}"
+            raise InputError(f"{file.name}, line {number}: {problem}, so rows run together. {remedy}")
         if cells is None and padded and re.search(r'" +(\W|$)', line) and line.count('"') % 2 == 0:
             cells = _split(line, separator) if len(line) < 100_000 else None  # spaces after a closing quote
         if cells is None:

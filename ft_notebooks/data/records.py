@@ -108,7 +108,7 @@ def too_large(file: str, line: int | None) -> InputError:
 
 
 def too_deep(file: str, line: int) -> InputError:
-    return InputError(f"{file}, line {line}: it is nested past the limit of {MAX_DEPTH} levels. Flatten it.")
+    return InputError(f"{file}, line {line}: nested past the limit of {MAX_DEPTH} levels. Flatten the row.")
 
 
 def measure(value: object, file: str, line: int) -> int:
