@@ -138,6 +138,8 @@ def explaining(model: PreTrainedModel, settings: LoraSettings) -> Iterator[None]
     except (ValueError, TypeError, NotImplementedError) as error:
         remedy = "Name others in lora_targets or lora_config."
         raise InputError(f"PEFT cannot adapt these layers. {remedy} ({error})") from error
+    if model.device.type == "meta":  # a model without weights, for a plan. The real one will say it.
+        return
     stacks = {name: each for name, each in model.named_parameters() if "expert" in name and each.ndim == 3}
     bare = any("base_layer" not in name for name in stacks)
     if lacks := " and ".join(["no adapters"] * bare + ["no NF4"] * (settings.load_in_4bit and bool(stacks))):

@@ -13,10 +13,9 @@ from typing import TextIO, Unpack
 
 from .data.conversations import Turn
 from .errors import InputError
-from .evaluation.mistakes import html_table
 from .runs import AnswerOptions, Run, load_run
 from .runtime.messages import log
-from .viewer import printable
+from .viewer import blocks_as_html, printable
 
 # %% ../nbs/api/chat.ipynb #b9b690ef
 def _cell_number() -> int | None:
@@ -82,5 +81,5 @@ class Chat:
                     log.warning(f"{error} /reset starts a new conversation.")
 
     def _repr_html_(self) -> str:
-        turns = [[turn["role"], printable(turn["content"])] for turn in self.messages]
-        return html_table([["who", "said"], *turns])
+        turns = [[turn["role"], turn["content"]] for turn in self.messages]
+        return blocks_as_html([["who", "said"], *turns])
