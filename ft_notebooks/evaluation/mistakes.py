@@ -29,9 +29,6 @@ def answer_table(columns: Mapping[str, list[Sample]], count: int) -> Table:
         lines.append([_shorten(text) for text in (samples[0]["prompt"], samples[0]["reference"], *outputs)])
     return [["prompt", "reference", *columns], *lines] if lines else []
 
-
-html_table = blocks_as_html
-
 # %% ../../nbs/api/evaluation/mistakes.ipynb #6d49065c
 @dataclass(frozen=True, repr=False)
 class Mistakes:
