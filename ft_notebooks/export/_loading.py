@@ -138,7 +138,7 @@ class Loading:
             options["quantization_config"] = self.nf4
         if not trust:  # as in `load_model`
             options["use_kernels"] = False
-        config = load_config(name, revision=options.get("revision"), trust_remote_code=trust)
+        config = load_config(name, revision=self.options.get("revision"), trust_remote_code=trust)
         loader = getattr(transformers, self.loader)
         with explained(name), without_tying_advice(config):
             model, info = loader.from_pretrained(name, output_loading_info=True, **options)

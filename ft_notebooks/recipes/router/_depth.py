@@ -241,7 +241,7 @@ class _SavedRouters:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
             if (version := int(metadata["format_version"])) <= _FORMAT_VERSION:
-                noted = json.loads(metadata["routing"]) if version > 1 else {"scale_by_gate": True}
+                noted = json.loads(metadata["routing"] if version > 1 else '{"scale_by_gate": true}')
                 self.layers = [int(each) for each in noted["layers"]] if version > 1 else None
                 self.scale_by_gate, self.layer_count = bool(noted["scale_by_gate"]), noted.get("layer_count")
                 self.depth, self.model_type = metadata["kind"] == "depth", metadata["model_type"]

@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, rotate_half
 
@@ -25,7 +25,7 @@ def _combined(mixin: type, kind: type) -> type:
     return type(f"Routed{kind.__name__}", (mixin, kind), {})
 
 
-def mix_in(layer: DecoderLayer, mixin: type[nn.Module]) -> None:
+def mix_in(layer: DecoderLayer, mixin: type) -> None:
     """Give `layer` the `forward` of `mixin`. Everything else about it stays."""
     layer.__class__ = _combined(mixin, layer.__class__)
     follow_new_class(layer)
