@@ -335,7 +335,7 @@ class Pages:
         for cell in self.nb.cells:
             directives = getattr(cell, "directives_", {}) if cell.cell_type == "code" else {}
             if cell.cell_type == "markdown":
-                cell.source = linked(cell.source.removeprefix("#| export\n"), unlinked)
+                cell.source = linked(re.sub(r"^#\| export.*\n", "", cell.source), unlinked)
             if "default_exp" in directives:
                 about = "Code with a green edge is in the module" if lesson else "Import these names from"
                 cells.append(mk_cell(f"{about} `{module}`.", "markdown"))
