@@ -52,7 +52,7 @@ def split_for_validation(data: PreparedData, settings: Settings) -> tuple[Datase
             log.info(f"{len(aside):,} of the training rows are set aside for validation.")
             validating = np.isin(row_of_example, rows[aside])
             return data.train.select((~validating).nonzero()[0]), data.train.select(validating.nonzero()[0])
-    log.info("Too few training rows can be spared for validation, so the run ends with its last step.")
+    log.info("Too few training rows can be spared for validation, so none is set aside.")
     return data.train, None
 
 # %% ../../nbs/api/training/validation.ipynb #255feca4

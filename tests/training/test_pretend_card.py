@@ -83,5 +83,5 @@ def test_measuring_and_answering_give_what_the_cpu_gives(model, attention_calls)
 def test_decoding_that_goes_wrong_on_a_card_is_not_used(model, monkeypatch, capsys):
     monkeypatch.setattr(generation._Slots, "writing", lambda *_: lambda query, *_: 9 * query)
     with torch.no_grad(), PretendCard(model):
-        assert generation._longest_written_in_rows(model) == 0
+        assert generation._longest_written_packed(model) == 0
     assert "it chose other tokens. Answers are written without it" in str(capsys.readouterr())

@@ -387,3 +387,12 @@ def test_the_lessons_labels_are_those_that_other_recipes_get(models, name):
     ]
     settings = configured(models[name], data=rows)
     assert data_fingerprint(seq2seq.prepare_data(settings)) == data_fingerprint(prepare_data(settings))
+
+
+@pytest.mark.parametrize(("max_eval_rows", "released"), [(200, "36c99d9ffa528e78"), (8, "78ff55da1ec4dafc")])
+def test_a_stopped_run_of_a_release_gets_the_rows_that_it_began_with(max_eval_rows, released):
+    data = seq2seq.prepare_data(seq2seq.PROFILES["quick"].replace(max_eval_rows=max_eval_rows))
+    assert data_fingerprint(data) == released and len(data.validation) == 51
+    assert [row["messages"] for row in data.train_rows] == [
+        data.report.rows[n]["messages"] for n in data.train["row"]
+    ]
