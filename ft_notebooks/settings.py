@@ -42,7 +42,7 @@ def plain_types(hint: object) -> tuple[type, ...]:
 
 # %% ../nbs/api/settings.ipynb #57eeb946
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_hints = cache(get_type_hints)
+_hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
 def _checked(name: str, value: Any, hint: object, declared: Mapping[str, Any]) -> object:
@@ -142,6 +142,15 @@ class DataOptions:
             names_a_side = "chosen" in self.columns or "rejected" in self.columns
             self._set(columns=dict(self.columns), preferences=self.preferences or names_a_side)
 
+    @classmethod
+    def refuse_unknown(cls, given: Iterable[str], problem: str = "There is no data option") -> None:
+        """Raise an InputError for a name that is not one of the fields, and suggest the nearest."""
+        names = [each.name for each in fields(cls)]
+        for name in set(given).difference(names):
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+            raise InputError(f"{problem} {name!r}. {hint}")
+
     @property
     def wants_translation(self) -> bool:
         """Naming a language asks for translation as surely as `translate` does."""
@@ -201,9 +210,30 @@ _OUTDATES = (("data", "eval_data"), ("epochs", "max_steps"), ("max_steps", "epoc
 _TOKENS = (lambda tokens: all(map(_is_text, tokens)), "texts such as '<call>'")
 _MAPPING = (lambda value: isinstance(value or {}, Mapping), "a mapping of names to values")
 
+# %% ../nbs/api/settings.ipynb #2a8b7aee
+class _SettingRoles:
+    starts_from_weights: ClassVar[bool] = True  # `start_from` is an adapter or a whole model
+    not_taken: ClassVar[frozenset[str]] = frozenset()  # inherited settings that the recipe refuses
+    from_start: ClassVar[frozenset[str]] = frozenset()  # taken over from the run in `start_from`
+    # These do not change what is learned, or count through a fingerprint, so a stopped run may go on with others.
+    free_to_change: ClassVar[frozenset[str]] = SCORING | {
+        *("model", "revision", "data", "eval_data", "chat_template", "callbacks"),
+        *("save_steps", "keep_checkpoints", "report_to"),
+        *("device", "micro_batch_tokens", "activation_checkpointing", "fast_path"),
+    }
+    # What was true of the machine and the files that a run was trained with, and need not be when it is opened.
+    not_carried_over: ClassVar[frozenset[str]] = frozenset(
+        {"device", "precision", "trust_remote_code", "chat_template", "callbacks", "metrics"}
+        | {"data", "eval_data", "encoding", "separator", "sheet", "header_row", "aligned"}
+    )
+
+    def traits(self) -> Traits:
+        """What these settings mean to shared code."""
+        return Traits()
+
 # %% ../nbs/api/settings.ipynb #335e74b5
 @dataclass(frozen=True, kw_only=True)
-class Settings(DataOptions):
+class Settings(DataOptions, _SettingRoles):
     """What to train, on which data, and how."""
 
     model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the base model")
@@ -260,43 +290,19 @@ class Settings(DataOptions):
     callbacks: Sequence[object] = setting((), "your own transformers TrainerCallback objects")
     fast_path: bool = setting(True, "use packing and fused layers; off, the stock ones give the same losses")
 
-    starts_from_weights: ClassVar[bool] = True  # `start_from` is an adapter or a whole model
-    not_taken: ClassVar[frozenset[str]] = frozenset()  # inherited settings that the recipe refuses
-    from_start: ClassVar[frozenset[str]] = frozenset()  # taken over from the run in `start_from`
-    # These do not change what is learned, or count through a fingerprint, so a stopped run may go on with others.
-    free_to_change: ClassVar[frozenset[str]] = SCORING | {
-        *("model", "revision", "data", "eval_data", "chat_template", "callbacks"),
-        *("save_steps", "keep_checkpoints", "report_to"),
-        *("device", "micro_batch_tokens", "activation_checkpointing", "fast_path"),
-    }
-    # What was true of the machine and the files that a run was trained with, and need not be when it is opened.
-    not_carried_over: ClassVar[frozenset[str]] = frozenset(
-        {"device", "precision", "trust_remote_code", "chat_template", "callbacks", "metrics"}
-        | {"data", "eval_data", "encoding", "separator", "sheet", "header_row", "aligned"}
-    )
-
-    def traits(self) -> Traits:
-        """What these settings mean to shared code."""
-        return Traits()
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(metrics=checked_metrics(self.metrics), callbacks=_as_tuple(self.callbacks))
         if self.epochs is not None and self.max_steps is not None:
             raise InputError("Give epochs or max_steps, not both: each sets the length of the run.")
-        for callback in self.callbacks:
-            if not hasattr(callback, "on_step_end"):
-                raise InputError(f"callbacks takes TrainerCallback objects, in Python, not {callback!r}.")
+        if not all(hasattr(callback, "on_step_end") for callback in self.callbacks):
+            raise InputError(f"callbacks takes TrainerCallback objects, in Python, not {self.callbacks!r}.")
         if "hub_token" in (self.trainer_args or {}):
             raise InputError("hub_token would be saved in every checkpoint. Set the HF_TOKEN variable.")
 
     def replace(self, **changes: object) -> Self:
         """A copy with some values changed. New `data` also forgets the old data's held-out set and `task`."""
-        names = [each.name for each in fields(self)]
-        for name in changes.keys() - names:
-            close = difflib.get_close_matches(name, names, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(names)}."
-            raise InputError(f"This recipe has no setting {name!r}. {hint}")
+        self.refuse_unknown(changes, "This recipe has no setting")
         for given, outdated in _OUTDATES:
             if changes.get(given) is not None:
                 changes.setdefault(outdated, None)

@@ -17,7 +17,7 @@ import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, cast
@@ -29,7 +29,7 @@ from datasets.table import MemoryMappedTable
 from ._formats import arrow_batches
 from .columns import FORM_COLUMNS, ColumnsTaken, chosen_language
 from .conversations import Turn
-from .records import Record, listed, next_batch, opening_key, refusing
+from .records import Record, next_batch, opening_key, refusing
 from .shapes import Row, ask_translation, shape_rows
 from .sources import SAMPLES, open_sources
 from ..errors import Finding, InputError
@@ -170,9 +170,7 @@ def read_data(data: DataSource, options: DataOptions | None = None) -> LoadedDat
 # %% ../../nbs/api/data/data.ipynb #6005aac8
 def load_data(data: DataSource, **options: object) -> Dataset:
     """The usable rows of `data`. Logs the findings, and raises InputError if no row is usable."""
-    known = [each.name for each in fields(DataOptions)]
-    if unknown := [name for name in options if name not in known]:
-        raise InputError(f"There is no data option {listed(unknown)}. The options are {', '.join(known)}.")
+    DataOptions.refuse_unknown(options)
     loaded = read_data(data, DataOptions(**options))  # type: ignore[arg-type]  # it checks them
     if not len(loaded.rows):
         reasons = "".join(f"\n{line}" for line in summarize(loaded.findings))

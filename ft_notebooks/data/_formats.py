@@ -274,7 +274,7 @@ _CODES = ("bpt", "ept", "ph", "it", "ut")
 def _local(name: str) -> str:
     return name.rpartition("}")[2].lower()
 
-
+# %% ../../nbs/api/data/formats.ipynb #b3d1764d
 class _Units:
     """Receives the parser's events and collects the finished rows."""
 

@@ -154,7 +154,7 @@ _COMPRESSED: dict[bytes, Callable[..., Any]] = {
 }
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
 
-
+# %% ../../nbs/api/data/records.ipynb #9f70a876
 @dataclass(frozen=True)
 class DataFile:
     """A file, and what is known of it. `name` is how messages refer to it."""

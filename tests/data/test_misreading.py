@@ -9,7 +9,7 @@ import pytest
 from ft_notebooks.data import read_data
 from ft_notebooks.data._tables import displayed
 from ft_notebooks.errors import InputError
-from ft_notebooks.recipes.seq2seq._transcripts import read_transcript
+from ft_notebooks.recipes.seq2seq import read_transcript
 from ft_notebooks.settings import DataOptions
 
 SBV = "0:00:01.000,0:00:02.500\nGood morning\n\n0:00:03.000,0:00:04.000\nall\n"

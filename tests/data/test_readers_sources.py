@@ -200,3 +200,8 @@ def test_options_survive_json_and_have_help():
     options = DataOptions(columns={"prompt": "Q"}, separator="tab", header_row=0)
     assert DataOptions(**json.loads(json.dumps(asdict(options)))) == options
     assert all(field.metadata["help"] for field in fields(options))
+
+
+def test_a_misspelt_option_gets_a_suggestion():
+    with pytest.raises(InputError, match="no data option 'seperator'. Did you mean 'separator'"):
+        load_data([{"text": "a"}], seperator=";")
