@@ -8,7 +8,6 @@ __all__ = ['Plan', 'plan']
 # %% ../../nbs/api/planning/planning.ipynb #01780463
 import math
 import textwrap
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +15,9 @@ import torch
 from transformers.training_args import OptimizerNames
 
 from ..errors import InputError
-from ._footprint import Job, _advice, _total_gb, count, footprint, minutes_on_a_t4
-from .preflight import _COMFORTABLE, Machine, _from_config, find_config, machine_for
+from ..models import trainable_summary
+from ._footprint import Job, advice, footprint, minutes_on_a_t4, total_gb
+from .preflight import COMFORTABLE, find_config, job_without_weights, machine_for
 from ..recipes import find_recipe
 from ..settings import SettingsT
 
@@ -39,9 +39,7 @@ class Plan:
     max_length: int
     tokens_per_pass: int
     activation_checkpointing: bool
-    parts_gb: dict[
-        str, float
-    ]  # weights, gradients, optimizer, activations, logits, overhead, and any more for measuring
+    parts_gb: dict[str, float]  # weights, gradients, optimizer, activations, logits, measuring, overhead
     changes: dict[str, Any]  # settings that would make it fit, if it does not and there are any
     advice: list[str]  # the same in words
     notes: list[str]
@@ -66,7 +64,7 @@ class Plan:
         checkpointing = "with" if self.activation_checkpointing else "without"
         lines = [
             f"{self.model}: {self.trainable_parameters:,} of {self.parameters:,} parameters train",
-            f"On {self.hardware}, in {self.precision}, {checkpointing} activation checkpointing",
+            f"On {self.hardware}, in {self.precision}, {checkpointing} gradient checkpointing",
             f"Examples of up to {self.max_length:,} tokens, and {self.tokens_per_pass:,} in a forward pass",
             "",
             *(
@@ -80,37 +78,48 @@ class Plan:
         return "\n".join(lines).rstrip()
 
 # %% ../../nbs/api/planning/planning.ipynb #2908344b
-def _plan(job: Job, machine: Machine, name: str, notes: Sequence[str] = ()) -> Plan:
+def _plan(job: Job, notes: list[str], minutes: float | None) -> Plan:
     parts = {part: size / 1e9 for part, size in footprint(job).items()}
-    notes, total = list(notes), sum(parts.values())
-    changes, advice = _advice(job, machine.memory_gb) if total > machine.memory_gb else ({}, [])
-    if _COMFORTABLE * machine.memory_gb < total <= machine.memory_gb:
+    machine, summary = job.machine, trainable_summary(job.model)
+    changes, lines = advice(job) if sum(parts.values()) > machine.memory_gb else ({}, [])
+    if COMFORTABLE * machine.memory_gb < sum(parts.values()) <= machine.memory_gb:
         notes.append("It is a close fit, within the error of the estimate.")
     if job.unsloth and job.activation_checkpointing:
-        config = job.model.config
-        offloaded = job.tokens * config.num_hidden_layers * config.hidden_size * job.size / 1e9
+        offloaded = job.tokens * job.config.num_hidden_layers * job.config.hidden_size * job.size / 1e9
         notes.append(f"Unsloth also keeps {offloaded:.1f} GB of activations in the computer's main memory.")
-    if job.device != "cpu":
+    if machine.device != "cpu":
         notes.append(
             "GPU figures are estimates that were never checked on a card. `ft-notebooks gpu-check` does that."
         )
-    weights = list(job.model.parameters())
     return Plan(
-        model=name,
-        parameters=sum(map(count, weights)),
-        trainable_parameters=sum(count(weight) for weight in weights if weight.requires_grad),
-        device=machine.runtime.device,
-        precision="mixed" if job.bf16_products else machine.runtime.precision,
-        hardware=machine.runtime.hardware,
+        model=job.settings.model,
+        parameters=summary.total,
+        trainable_parameters=summary.trainable,
+        device=machine.device,
+        precision="mixed" if machine.bf16_products and job.settings.fast_path else machine.precision,
+        hardware=machine.hardware,
         memory_gb=machine.memory_gb,
         max_length=job.max_length,
         tokens_per_pass=job.tokens,
         activation_checkpointing=job.activation_checkpointing,
         parts_gb=parts,
         changes=changes,
-        advice=advice,
+        advice=lines,
         notes=notes,
+        minutes=minutes,
     )
+
+# %% ../../nbs/api/planning/planning.ipynb #4157fb97
+def _with_or_without_unsloth(job: Job, notes: list[str]) -> Job:
+    if not torch.cuda.is_available():  # what is installed here says nothing about the card's machine
+        checkpointing = job.settings.activation_checkpointing is not False
+        job = replace(job, unsloth=True, activation_checkpointing=checkpointing)
+    other = total_gb(replace(job, unsloth=not job.unsloth))
+    if job.unsloth:
+        notes.append(f"This is with Unsloth. With backend='transformers' it is {other:.1f} GB.")
+    else:
+        notes.append(f"Unsloth is not installed. With it, this would be {other:.1f} GB.")
+    return job
 
 # %% ../../nbs/api/planning/planning.ipynb #88c6ef84
 def plan(
@@ -126,12 +135,10 @@ def plan(
     for a GPU if the profile is meant for one or `memory_gb` is given. With `device="cpu"`, `memory_gb` is a
     computer's main memory.
     """
-
     steps = find_recipe(recipe) if isinstance(recipe, str) else recipe
     preset = steps.profile(profile)
-    if memory_gb is not None and (
-        type(memory_gb) is bool or not isinstance(memory_gb, int | float) or not 0 < memory_gb < math.inf
-    ):
+    is_number = isinstance(memory_gb, int | float) and not isinstance(memory_gb, bool)
+    if memory_gb is not None and not (is_number and 0 < memory_gb < math.inf):
         raise InputError(f"memory_gb (--memory-gb) must be a number above 0, not {memory_gb!r}.")
     chosen = preset.replace(**settings)
     if chosen.optimizer not in (known := [each.value for each in OptimizerNames]):
@@ -140,35 +147,22 @@ def plan(
     config, notes = find_config(chosen)
     if settings.get("data") is not None:
         notes.append("The data was not read. A run plans again, with the length of its longest example.")
-    if steps.encoder_decoder and not config.is_encoder_decoder:
+    if steps.encoder_decoder not in (None, config.is_encoder_decoder):
+        kind = "an encoder-decoder" if config.is_encoder_decoder else "decoder-only"
         raise InputError(
-            f"{chosen.model} is decoder-only, and {steps.name} trains encoder-decoders. Choose another recipe."
+            f"{chosen.model} is {kind}, which {steps.name} does not train. Choose another recipe."
         )
-    if steps.encoder_decoder is False and config.is_encoder_decoder:
-        raise InputError(
-            f"{chosen.model} is an encoder-decoder. The {steps.name} recipe needs a decoder-only model."
-        )
-    job, machine = _from_config(
-        config, chosen, machine, (chosen.max_length, chosen.max_target_length), steps.adapt_empty
-    )
-    if job.device == "cuda" and chosen.traits().unsloth is None:
-        if not torch.cuda.is_available():  # what is installed here says nothing about the card's machine
-            job = replace(
-                job, unsloth=True, activation_checkpointing=chosen.activation_checkpointing is not False
-            )
-        other = _total_gb(replace(job, unsloth=not job.unsloth))
-        notes.append(
-            f"This is with Unsloth. With backend='transformers' it is {other:.1f} GB."
-            if job.unsloth
-            else f"Unsloth is not installed. With it, this would be {other:.1f} GB."
-        )
-    minutes = None
-    if profile == "t4" and job.device == "cuda":
+
+    lengths = chosen.max_length, chosen.max_target_length
+    job, minutes = job_without_weights(config, chosen, machine, lengths, steps.adapt_empty), None
+    if machine.device == "cuda" and chosen.traits().unsloth is None:
+        job = _with_or_without_unsloth(job, notes)
+    if profile == "t4" and machine.device == "cuda":
         typical = steps.t4_tokens if chosen.data == preset.data else None
         tokens = min(typical or chosen.max_length, chosen.max_length)
-        if minutes := minutes_on_a_t4(job, chosen, tokens):
+        if minutes := minutes_on_a_t4(job, tokens):
             notes.append(
                 f"On a T4 it would take roughly {minutes:.0f} minutes, if an example has {tokens:,} tokens on "
                 "average. Downloads are left out."
             )
-    return replace(_plan(job, machine, chosen.model, notes), minutes=minutes)
+    return _plan(job, notes, minutes)

@@ -118,11 +118,11 @@ def test_a_step_takes_what_was_planned(folder_of, name, kind, changes):
     with TensorMemory() as memory:
         trainer.training_step(model, {"input_ids": ids, "attention_mask": mask, "labels": labels})
 
-    assert kind != "llama" or name == "router" or "shared rows" in trainer.paths[0]
+    assert kind != "llama" or name == "router" or "packing" in trainer.paths[0]
     parts = plan(name, **changes).parts_gb
     planned = 1e9 * (parts["gradients"] + parts["activations"] + parts["logits"])
     assert planned == pytest.approx(memory.peak, rel=0.2)
     # The skeleton is the model that the recipe really makes.
-    real = footprint(plan_training(model, data, settings)[1].job)
+    real = footprint(plan_training(model, data, settings)[1])
     for part in ("weights", "gradients", "optimizer"):
         assert real[part] == pytest.approx(1e9 * parts[part])

@@ -6,13 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny import sums
+from tiny import save_tiny_model, sums
 
 from ft_notebooks.errors import InputError
-from ft_notebooks.planning import plan
-from ft_notebooks.planning import preflight as _machines
-from ft_notebooks.planning import preflight as _preflight
-from ft_notebooks.planning import preflight as _skeletons
+from ft_notebooks.planning import plan, preflight
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import RECIPES, find_recipe, full
 from ft_notebooks.training import make_trainer
@@ -25,7 +22,6 @@ PUBLISHED_COUNTS = {
     "google/flan-t5-base": 247_577_856,
     "HuggingFaceTB/SmolLM-135M-Instruct": 134_515_008,
     "HuggingFaceTB/SmolLM2-135M-Instruct": 134_515_008,
-    "HuggingFaceTB/SmolLM2-360M-Instruct": 361_821_120,
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": 1_711_376_384,
     "Qwen/Qwen2.5-1.5B-Instruct": 1_543_714_304,
     "Qwen/Qwen2.5-7B-Instruct": 7_615_616_512,
@@ -43,8 +39,8 @@ def _no_hub_and_no_gpu(monkeypatch):
             raise InputError(f"The model {model!r} was not found.")
         return real(model, **options)
 
-    real = _skeletons.load_config
-    monkeypatch.setattr(_skeletons, "load_config", local_only)
+    real = preflight.load_config
+    monkeypatch.setattr(preflight, "load_config", local_only)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
 
@@ -97,20 +93,20 @@ def test_the_cards_that_are_here_are_the_ones_planned_for(tiny_llama, monkeypatc
     }
     for name, function in pretended.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    machine = _machines.machine_for(24, "full", "auto", "auto", None)
-    assert (machine.runtime.precision, machine.memory_gb) == ("fp16", 22)
+    machine = preflight.machine_for(24, "full", "auto", "auto", None)
+    assert (machine.precision, machine.memory_gb) == ("fp16", 22)
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
-    assert _machines._memory("cuda") == 11e9
+    assert preflight._memory("cuda") == 11e9
 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        _machines, "_CONTAINER_LIMITS", [tmp_path / "v2", tmp_path / "v1", tmp_path / "absent"]
+        preflight, "_CONTAINER_LIMITS", [tmp_path / "v2", tmp_path / "v1", tmp_path / "absent"]
     )
     (tmp_path / "v2").write_text("max\n")
     (tmp_path / "v1").write_text("50000000\n")
-    assert _machines.this_machine("cpu", "auto").memory_gb == 0.05
+    assert preflight._this_machine("cpu", "auto").memory_gb == 0.05
 
 
 @pytest.mark.parametrize(("card", "tokens"), [(12, 21_848), (80, 342_733)])
@@ -181,6 +177,16 @@ def test_planning_draws_no_random_numbers(tiny_llama):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_plan_reads_no_tokenizer_and_leaves_warnings_about_adapters_to_the_run(tmp_path, capsys):
+    folder = save_tiny_model(tmp_path / "m", "mixtral", num_local_experts=2, num_experts_per_tok=1)
+    for file in (tmp_path / "m").iterdir():
+        if file.name != "config.json":
+            file.unlink()
+    capsys.readouterr()
+    assert plan("lora", model=folder, load_in_4bit=True).trainable_parameters > 0
+    assert capsys.readouterr().out == ""
+
+
 def train(model, **settings):
     return full.train(sums(4), sums(5)[4:], model=model, max_steps=1, max_new_tokens=1, out="run", **settings)
 
@@ -191,18 +197,18 @@ def train(model, **settings):
 def test_checkpointing_is_on_only_when_memory_needs_it(
     tiny_llama, monkeypatch, capsys, memory, asked, expected
 ):
-    monkeypatch.setattr(_machines, "_memory", lambda _: memory)
+    monkeypatch.setattr(preflight, "_memory", lambda _: memory)
     settings = full.PROFILES["quick"].replace(model=tiny_llama, data=sums(4), activation_checkpointing=asked)
     arguments = make_trainer(full.load_base(settings), prepare_data(settings), settings, "run").args
     assert (
         bool(getattr(arguments, "activation_checkpointing", None) or arguments.gradient_checkpointing)
         == expected
     )
-    assert ("Activation checkpointing is on" in capsys.readouterr().out) == expected
+    assert ("Gradient checkpointing is on" in capsys.readouterr().out) == expected
 
 
 def test_a_run_is_warned_by_its_longest_example_and_goes_on(tiny_llama, monkeypatch, capsys):
-    monkeypatch.setattr(_machines, "_memory", lambda _: 1e8)
+    monkeypatch.setattr(preflight, "_memory", lambda _: 1e8)
     run = train(tiny_llama)
     said, longest = (
         capsys.readouterr().out,
@@ -213,7 +219,7 @@ def test_a_run_is_warned_by_its_longest_example_and_goes_on(tiny_llama, monkeypa
 
 
 def test_a_plan_that_cannot_be_made_blocks_nothing(tiny_llama, monkeypatch, capsys):
-    monkeypatch.setattr(_preflight, "_total_gb", lambda job: {}["no such layer"])
+    monkeypatch.setattr(preflight, "total_gb", lambda job: {}["no such layer"])
     assert train(tiny_llama).report["train"]["steps"] == 1
     assert "goes on without a plan" in capsys.readouterr().out
 
@@ -221,7 +227,7 @@ def test_a_plan_that_cannot_be_made_blocks_nothing(tiny_llama, monkeypatch, caps
 def test_a_run_that_runs_out_of_memory_gives_advice(tiny_llama, monkeypatch):
     # No address space is this large, so the real allocator refuses at once and nothing is used.
     monkeypatch.setattr(ChatTrainer, "micro_batch_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(InputError, match=r"^The run ran out of memory. The estimate was [\d.]+ GB"):
+    with pytest.raises(InputError, match=r"^The run ran out of memory \(OOM\). The estimate was [\d.]+ GB"):
         train(tiny_llama)
 
 
@@ -238,16 +244,16 @@ def test_a_run_that_runs_out_of_memory_gives_advice(tiny_llama, monkeypatch):
 )
 def test_each_way_of_running_out_gets_the_plans_advice(error):
     settings = full.PROFILES["quick"].replace(max_length=2048)
-    machine = _machines.machine_for(24, "quick", "auto", "auto", 80)
-    made = _preflight.RunPlan(
-        *_preflight._from_config(_skeletons.find_config(settings)[0], settings, machine, (2048, 0))
+    machine = preflight.machine_for(24, "quick", "auto", "auto", 80)
+    made = preflight.job_without_weights(
+        preflight.find_config(settings)[0], settings, machine, (2048, 0), None
     )
-    with pytest.raises(InputError, match="--activation-checkpointing"), _preflight.out_of_memory_advice(made):
+    with pytest.raises(InputError, match="--activation-checkpointing"), preflight.out_of_memory_advice(made):
         raise error
 
 
 def test_other_errors_pass_through():
-    with pytest.raises(RuntimeError, match="shapes"), _preflight.out_of_memory_advice(None):
+    with pytest.raises(RuntimeError, match="shapes"), preflight.out_of_memory_advice(None):
         raise RuntimeError("mat1 and mat2 shapes cannot be multiplied")
 
 
