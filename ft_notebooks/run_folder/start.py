@@ -140,13 +140,13 @@ def checked_start(settings: Settings) -> Start:
 # %% ../../nbs/api/run_folder/start.ipynb #a26675b0
 def mark_started(model: PreTrainedModel, source: object) -> None:
     """Note that `model` has the weights of `start_from`."""
-    model._started = True
+    model.ft_started = True
     log.info(f"Training goes on from the weights in {source}.")
 
 
 def start_if_need_be(model: PreTrainedModel, settings: Settings) -> None:
     """Give `model` the weights of `settings.start_from`, unless its recipe has."""
-    if settings.start_from is None or getattr(model, "_started", False):
+    if settings.start_from is None or getattr(model, "ft_started", False):
         return
     start = checked_start(settings)
     if sharding():

@@ -124,6 +124,8 @@ _FULL = Seq2SeqSettings(
     attention="eager",
     activation_checkpointing=True,
 )
+
+# %% ../../../nbs/api/recipes/seq2seq/seq2seq.ipynb #f1777ce5
 PROFILES = {
     "quick": Seq2SeqSettings(
         model="google/flan-t5-small",
