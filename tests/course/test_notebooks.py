@@ -126,8 +126,9 @@ def imported_from_the_package(code):
 
 @each_lesson
 def test_lessons_import_only_the_root_and_their_own_recipe(path):
-    # A lesson with no recipe of its own works with lora.
-    own = f"ft_notebooks.recipes.{RECIPE_OF.get(path.stem.partition('_')[2], 'lora')}"
+    # A lesson with no recipe of its own borrows one.
+    recipes = RECIPE_OF | {"memory_and_speed": "translation"}
+    own = f"ft_notebooks.recipes.{recipes.get(path.stem.partition('_')[2], 'lora')}"
     snippets = re.findall(r"```python\n(.*?)```", prose(path), re.S)
     imported = {each for code in code_cells(path) + snippets for each in imported_from_the_package(code)}
     assert {each for each in imported if not f"{each}.".startswith(f"{own}.")} == {"ft_notebooks"}
@@ -161,9 +162,8 @@ def test_a_recipe_lesson_has_the_whole_job_in_one_cell_of_library_calls(path):
     [cell] = [cell for cell in code_cells(path) if "trainer.train()" in cell]
     most = 50 if "if UNSLOTH:" in cell else 40  # that one loads the model in two ways
     assert 25 <= len([line for line in cell.splitlines() if line.strip()]) <= most
-    assert not re.search(
-        r"ft_notebooks|\bft\.(?!sample_path)", cell
-    )  # it may only find its file with our help
+    ours = set(re.findall(r"\bft\.(\w+)", cell))  # only to find its data and its device
+    assert "ft_notebooks" not in cell and ours <= {"sample_path", "load_data", "detect_runtime"}
     assert any("allclose(ours, plain_losses" in cell for cell in code_cells(path))
 
 
