@@ -5,6 +5,7 @@ import math
 import shutil
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -149,12 +150,14 @@ def test_packs_store_a_prompt_once_and_give_each_answer_its_own_likelihood(prefi
 
 
 def test_a_reference_is_computed_once_even_across_a_stop(tiny_llama, monkeypatch):
-    unbroken, counts, usual = train(tiny_llama, "unbroken", max_steps=10), [], _trainer._batch_log_probs
-    monkeypatch.setattr(
-        _trainer,
-        "_batch_log_probs",
-        lambda m, b, *a, **k: counts.append(len(b["labels"])) or usual(m, b, *a, **k),
-    )
+    unbroken, counts = train(tiny_llama, "unbroken", max_steps=10), []
+
+    def counting(trainer, batch, usual=_trainer.PreferenceTrainer.learn_references):
+        with patch.object(_trainer, "_batch_log_probs", wraps=_trainer._batch_log_probs) as computed:
+            usual(trainer, batch)
+        counts.extend(len(call.args[1]["labels"]) for call in computed.call_args_list)
+
+    monkeypatch.setattr(_trainer.PreferenceTrainer, "learn_references", counting)
     with pytest.raises(KeyboardInterrupt):
         train(tiny_llama, max_steps=10, callbacks=[StopAt(5)])
     assert_same_run(train(tiny_llama, max_steps=10), unbroken)
