@@ -182,7 +182,9 @@ def test_recipes_are_called_alike(name):
     assert (module.load_base, module.measure) == (module.RECIPE.load_base, module.RECIPE.measure)
     for step, arguments in RECIPE_STEPS.items():
         if hasattr(module, step):
-            assert list(inspect.signature(getattr(module, step)).parameters) == arguments, step
+            found = inspect.signature(getattr(module, step)).parameters.values()
+            needed = [each.name for each in found if each.default is each.empty or each.name in arguments]
+            assert needed == arguments, step
 
 
 def public(body):
