@@ -71,7 +71,7 @@ def _after_prefix(asked: Tensor, prefix: list[Tensor], keys: Tensor, values: Ten
 # %% ../nbs/api/generation.ipynb #c71b39c3
 _SPARE = 64  # tokens of room that are added at a time
 
-
+# %% ../nbs/api/generation.ipynb #57ae2f20
 class _Slots:
     """For each attention layer, keys and values shaped [slots, key heads, room, head size].
 

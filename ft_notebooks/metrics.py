@@ -185,6 +185,7 @@ _COUNTS: dict[str, Callable[[Sample], tuple[float, float]]] = {
 
 # %% ../nbs/api/metrics.ipynb #a93ae0bd
 def lower_is_better(name: str) -> bool:
+    """Whether a metric of this name should fall."""
     endings = ("loss", "error", "false_alarm_rate", "unlocated_rate", "loop_rate")
     return name.endswith(endings) or name.startswith("perplexity_")
 
@@ -223,6 +224,7 @@ def tally_metric(metric: str | Metric, samples: Sequence[Sample]) -> tuple[Tally
 
 # %% ../nbs/api/metrics.ipynb #234c3bd1
 def suited_metrics(samples: Sequence[Sample]) -> list[str]:
+    """The metrics that suit these answers, with the main one first."""
     return {
         "json": ["exact_match", "valid_json", "field_f1"],
         "label": ["exact_match"],

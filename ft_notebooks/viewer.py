@@ -28,6 +28,7 @@ def printable(text: str) -> str:
 
 
 def decode_tokens(tokenizer: "PreTrainedTokenizerBase", ids: Sequence[int]) -> str:
+    """The text of these tokens, control tokens included."""
     text: str = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     return text
 

@@ -197,24 +197,21 @@ def test_public_names_on_the_sites_pages_have_docstrings():
     nodes = [node for cell in cells for node in public(ast.parse(cell).body)]
     nodes += [member for node in nodes if isinstance(node, ast.ClassDef) for member in public(node.body)]
     overloads = [node for node in nodes if "overload" in map(ast.unparse, node.decorator_list)]
+    nodes = [
+        node for node in nodes if node.name not in ("forward", "traits")
+    ]  # their base class explains them
     assert (
         nodes and [node.name for node in nodes if not ast.get_docstring(node) and node not in overloads] == []
     )
 
 
-def test_the_front_doors_names_have_examples():
+@pytest.mark.parametrize("module", ["ft_notebooks", *(f"ft_notebooks.recipes.{name}" for name in MODULES)])
+def test_the_functions_that_users_are_offered_have_examples(module):
     pages = re.findall(r"\S+\.ipynb", (NBS / "sidebar.yml").read_text(encoding="utf-8"))
     shown = [cell for page in pages for cell in code_cells(NBS / page) if not cell.startswith("#|")]
     shown += [
         block for page in pages for block in re.findall(r"```python\n(.*?)```", prose(NBS / page), re.S)
     ]
-    used = set(re.findall(r"\w+", "\n".join(shown)))
-    returned = {
-        "Run",
-        "PreparedData",
-        "Evaluation",
-        "Example",
-        "adapters",
-        "nf4_config",
-    }  # shown by what returns or uses them
-    assert sorted(set(ft.__all__) - used - returned) == []
+    used, home = set(re.findall(r"\w+", "\n".join(shown))), import_module(module)
+    functions = {name for name in home.__all__ if inspect.isfunction(getattr(home, name))}
+    assert functions and sorted(functions - used) == []

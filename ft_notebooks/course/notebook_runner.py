@@ -136,11 +136,11 @@ def _run_in_fork(cells: Sequence[NotebookNode]) -> None:
 # %% ../../nbs/api/course/notebook_runner.ipynb #af840766
 _Mode = Literal["whole", "short", "bf16", "twice", "save"]
 _SHORTENED = ("short", "bf16", "twice")
-_IN_BF16 = "import ft_notebooks.runtime as _r; _r._cpu_precisions = lambda: ['bf16', 'fp32', 'mixed']"
+_IN_BF16 = "import ft_notebooks.runtime as _r; _r.cpu_precisions = lambda: ['bf16', 'fp32', 'mixed']"
 
 
 def _is_lesson(path: Path) -> bool:
-    return "lessons" in path.resolve().parts
+    return path.resolve().parent.name == "lessons"
 
 
 def _execute(path: Path, mode: _Mode, threads: dict[str, str]) -> tuple[str, str]:

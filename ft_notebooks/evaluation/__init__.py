@@ -133,6 +133,7 @@ class Evaluation:
 
 # %% ../../nbs/api/evaluation/evaluation.ipynb #fe9d77e2
 def prompt_of(row: StoredRow) -> str:
+    """A row's prompt, as it is shown and stored."""
     asked = (turn["content"] for turn in row["messages"] or () if turn["role"] == "user")
     return str(row["source"] or next(asked, row["text"]))
 
@@ -150,6 +151,7 @@ def example_groups(data: PreparedData) -> list[str]:
 
 
 def loss_tally(model: PreTrainedModel, data: PreparedData, settings: Settings) -> Tally:
+    """The held-out loss, row by row."""
     return tally_of(example_groups(data), _example_losses(model, data.held_out, settings.micro_batch_tokens))
 
 
@@ -160,6 +162,7 @@ def answer_samples(
     max_new_tokens: int,
     num_beams: int = 1,
 ) -> list[Sample]:
+    """The model's answer to each row, beside its reference."""
     renderer = renderer_for(data.tokenizer, model.config)
     prompts, samples = [], []
     for row in rows:

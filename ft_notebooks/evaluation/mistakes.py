@@ -73,6 +73,7 @@ def _in_words(name: str, values: list[str]) -> str:
 
 
 def mistakes_in(samples: list[Sample], show: int) -> Mistakes:
+    """The samples whose answers are wrong."""
     wrong = [each for each in samples if not is_right(each)]
     kind = kind_of([each["reference"] for each in samples])
     confusions: Counter[tuple[str, str]] = Counter()

@@ -42,14 +42,16 @@ def measure(model: PreTrainedModel, data: ft.PreparedData, settings: ft.Settings
 
 # %% ../../nbs/lessons/02_full_fine_tuning.ipynb #42a29f15
 def make_trainer(
-    model: PreTrainedModel, data: ft.PreparedData, settings: ft.Settings, folder: str | Path, **more: object
+    model: PreTrainedModel,
+    data: ft.PreparedData,
+    settings: ft.Settings,
+    folder: str | Path,
+    **trainer_args: object,
 ) -> Trainer:
-    """A trainer that updates every weight with AdamW. `more` goes to its `SFTConfig`."""
-    trainer = ft.make_trainer(model, data, settings, folder, **more)
+    """A trainer that updates every weight with AdamW. `trainer_args` go to its `SFTConfig`."""
+    trainer = ft.make_trainer(model, data, settings, folder, **trainer_args)
     args = trainer.args
-    if (
-        args.optim == "adamw_torch_fused"
-    ):  # the default. The trainer looks up any other optimizer by its name.
+    if args.optim == "adamw_torch_fused":  # the default; the trainer looks up any other by its name
         betas = (args.adam_beta1, args.adam_beta2)
         options = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon, "fused": True}
         trainer.optimizer_cls_and_kwargs = (torch.optim.AdamW, options)

@@ -98,6 +98,7 @@ def _special_tokens(tokenizer: "PreTrainedTokenizerBase") -> set[str]:
 
 
 def as_messages(prompt: str | Sequence[Mapping[str, object]]) -> list[Message]:
+    """A prompt as a conversation. A text becomes one turn of the user."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     for each in messages or [{}]:
         if not (isinstance(each, Mapping) and "role" in each and isinstance(each.get("content"), str)):
@@ -388,6 +389,8 @@ def own_stop_ids(model: "PreTrainedModel") -> list[int]:
 
 
 class Stops(TypedDict):
+    """The tokens and the texts that end an answer, as `model.generate` takes them."""
+
     eos_token_id: list[int]
     stop_strings: list[str]
 

@@ -139,6 +139,7 @@ def _arguments(settings: Settings, runtime: Runtime) -> dict[str, Any]:
 def trainer_config(
     config_class: type[TrainingArguments], settings: Settings, folder: Path, extra: Mapping[str, object]
 ) -> TrainingArguments:
+    """The trainer's own config for these settings. Raises `InputError` if it rejects them."""
     runtime = detect_runtime(device=settings.device, precision=settings.precision)
     check_strategy(settings, runtime.device)
     join_processes(runtime.device)
@@ -364,6 +365,7 @@ def _take_up(trainer: Resumable, saved: Path, weights: Path | None = None) -> No
 
 
 def final_checkpoint(trainer: Resumable) -> Path:
+    """The checkpoint whose weights the run ends with: the best one, or else the last."""
     best = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
     return Path(best) if best else trainer.folder / f"checkpoint-{trainer.state.global_step}"
 

@@ -46,12 +46,14 @@ def extended_rope(config: PreTrainedConfig, settings: LongContextSettings) -> di
 
 
 def new_window(config: PreTrainedConfig, settings: LongContextSettings) -> int:
+    """The positions that the extended model allows, which are never fewer than it had."""
     return max(loading.old_window(config), settings.max_length)
 
 # %% ../../../nbs/lessons/08_long_context.ipynb #f8d9c83c
 def load_with_transformers(
     settings: LongContextSettings, rope: dict[str, Any], window: int
 ) -> PreTrainedModel:
+    """The frozen model with this `rope` and `window`, from transformers."""
     dtype = loading.runtime_of(settings).dtype
     return ft.load_pretrained(
         settings,
@@ -63,6 +65,7 @@ def load_with_transformers(
 
 # %% ../../../nbs/lessons/08_long_context.ipynb #905e390c
 def load_with_unsloth(settings: LongContextSettings, rope: dict[str, Any], window: int) -> PreTrainedModel:
+    """The frozen model with this `rope` and `window`, from Unsloth."""
     from unsloth import FastLanguageModel
 
     scaling = copy.deepcopy(rope)

@@ -6,7 +6,7 @@
 __all__ = ['PROFILES', 'RECIPE', 'train', 'RouterSettings', 'find_routers', 'freeze_all_but_routers', 'expert_load',
            'plot_expert_load', 'load_base', 'choose_routers', 'make_trainer', 'measure', 'add_depth_routers',
            'cheapest_layers', 'force_gates', 'load_routers', 'measure_skipping', 'plot_skips', 'record_gates',
-           'save_routers']
+           'save_routers', 'skip_loss']
 
 # %% ../../../nbs/api/recipes/router/router.ipynb #278b6257
 import os
@@ -39,6 +39,7 @@ from ft_notebooks.recipes.router._depth import (
     record_gates,
     save_routers,
 )
+from .routing import skip_loss
 from ...run_folder.start import mark_started
 from ...runtime.messages import log
 from ...settings import Settings, Traits, setting
@@ -57,6 +58,7 @@ _all_ = [
     "plot_skips",
     "record_gates",
     "save_routers",
+    "skip_loss",
 ]
 
 # %% ../../../nbs/api/recipes/router/router.ipynb #cf95dfd4
