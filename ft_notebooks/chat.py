@@ -59,7 +59,7 @@ class Chat:
         self.messages += [turn, {"role": "assistant", "content": answer}]
         printed = _Printed(answer)
         printed.cell = _cell_number()
-        return printed
+        return answer if printed.cell is None else printed
 
     def reset(self) -> None:
         """Forget the conversation so far."""
