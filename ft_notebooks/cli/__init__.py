@@ -214,7 +214,7 @@ _RUN_OR_RECIPE = "the run's folder, or the name and flags of a recipe that can m
     _argument("folder", "DIR", _RUN_OR_RECIPE),
     settings=_READING | _RUNNING | {"max_new_tokens", "max_eval_rows", "metrics"},
 )
-def _evaluate(
+def _evaluate_run(
     output: TextIO, folder: str, as_json: bool, eval_data: Sequence[str] = (), **settings: Any
 ) -> None:
     if not eval_data:
@@ -223,9 +223,9 @@ def _evaluate(
 
 
 @_command(
-    _evaluate.name,
-    _evaluate.summary,
-    *_evaluate.arguments,
+    _evaluate_run.name,
+    _evaluate_run.summary,
+    *_evaluate_run.arguments,
     _PROFILE,
     _argument("--out", "DIR", "where the predictions and the metrics log go"),
     settings=None,
@@ -355,7 +355,7 @@ def _check_gpu(output: TextIO, as_json: bool, out: str | None = None, **options:
     return int(report.status == "failed")
 
 
-_COMMANDS = (_train, _plan, _check, _evaluate, _generate, _chat, _predict, _compare, _export, _check_gpu)
+_COMMANDS = (_train, _plan, _check, _evaluate_run, _generate, _chat, _predict, _compare, _export, _check_gpu)
 
 # %% ../../nbs/api/cli/cli.ipynb #14a747ec
 class _Parser(argparse.ArgumentParser):
@@ -403,7 +403,7 @@ def _parser(commands: Sequence[_Command], kind: type[Settings]) -> argparse.Argu
 def _parse(argv: Sequence[str]) -> dict[str, Any]:
     known, unknown = _parser(_COMMANDS, LoraSettings).parse_known_args(argv)
     command, recipe = known.command, getattr(known, "recipe", "")
-    if command is _evaluate and known.folder in RECIPES and not Path(known.folder, "run.json").is_file():
+    if command is _evaluate_run and known.folder in RECIPES and not Path(known.folder, "run.json").is_file():
         command, recipe = _evaluate_untrained, known.folder
     kind: type[Settings] = LoraSettings
     if early := early_part(recipe):  # the recipe itself may not be imported yet

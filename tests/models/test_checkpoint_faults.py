@@ -65,7 +65,7 @@ def test_a_base_model_learns_a_stop_token_that_it_has_never_seen(capsys):
 @pytest.mark.slow
 def test_a_chat_model_whose_stop_row_resembles_its_reserved_ones_is_left_alone():
     settings = LoraSettings(model=SMOL)
-    assert adapters._untrained_markers(adapters.load_base(settings), settings) == []
+    assert adapters._untrained_markers(lora.load_base(settings), settings) == []
 
 
 @pytest.mark.slow

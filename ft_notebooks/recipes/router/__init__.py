@@ -49,6 +49,7 @@ from ...training import build_trainer
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# %% ../../../nbs/api/recipes/router/router.ipynb #ae6d44a4
 _all_ = [
     "add_depth_routers",
     "cheapest_layers",

@@ -132,7 +132,7 @@ def test_data_and_recipe_have_to_agree(tiny_llama):
         (lora, [TEXTS], {"preferences": True}, "one answer to each prompt"),
         (preference, single, {}, "preferences need two"),
         (preference, [TEXTS], {"train_on_prompts": True}, "does not apply"),
-        (preference, [TEXTS], {"trainer_args": {"loss_type": "ipo"}}, "make_pair_trainer"),
+        (preference, [TEXTS], {"trainer_args": {"loss_type": "ipo"}}, "make_trainer, as pair_loss"),
     ]:
         with pytest.raises(InputError, match=said):
             recipe.train(rows, model=tiny_llama, **changes)
