@@ -258,6 +258,8 @@ class Generation:
 
     text: str
     stopped: bool
+    reasoning: str = ""
+    tool_calls: tuple[Mapping[str, object], ...] = ()
 
 
 def refuse_past_window(model: PreTrainedModel, tokens: int) -> None:

@@ -23,7 +23,7 @@ from sacrebleu.metrics import BLEU, CHRF
 from scipy import stats
 
 from ._internals import row_statistics, score_from
-from .data.records import opening_key
+from .data.splitting import opening_key
 from .errors import InputError
 from .settings import Metric, checked_metrics, metric_name
 

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from datasets import Dataset
 
-from .checks import Checker, find_overlap
+from .checks import Checker
 from .checks.report import DataReport, column_of
-from .data import LoadedData, iter_rows, read_data, split_positions, translation_prompt
+from .data import LoadedData, iter_rows, read_data, translation_prompt
 from .data.conversations import Turn
+from .data.splitting import find_overlap, split_positions
 from .errors import InputError
 from .runtime.hub import context_window
 from .runtime.messages import log, summarize

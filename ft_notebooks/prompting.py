@@ -20,7 +20,7 @@ from .checks import EXAMPLE_COLUMNS, stored_example
 from .checks.report import column_of
 from .data import iter_rows, store_batches
 from .data.conversations import Turn, is_answer
-from .data.records import opening_key
+from .data.splitting import opening_key
 from .evaluation import Evaluation, measure_answers
 from .metrics import fields_of, kind_of, parsed
 from .preparation import PreparedData

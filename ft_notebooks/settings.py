@@ -122,6 +122,7 @@ class DataOptions:
     target_language: str | None = setting(None, "language to translate into, as a name or a code", _TEXT)
     translate: bool = setting(False, "treat every two-sided row as a sentence and its translation")
     system: str | None = setting(None, "a system prompt for every conversation that has none", _TEXT)
+    group_by: str | None = setting(None, "a column whose equal values stay on one side of a split", _TEXT)
     preferences: bool = setting(False, "read each row as a prompt with a chosen and a rejected answer")
 
     needs_answers: ClassVar[bool] = True  # a file to predict for has only prompts

@@ -3,12 +3,17 @@
 import json
 
 import pytest
-from tiny import save_tiny_model
+from tiny import save_learner, save_tiny_model
 
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def learner(tmp_path_factory):
+    return save_learner(tmp_path_factory.mktemp("learner"))
 
 
 @pytest.fixture

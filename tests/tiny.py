@@ -1,9 +1,11 @@
 """Builders for tiny random models and their tokenizer."""
 
 from functools import cache
+from pathlib import Path
 
 from ft_notebooks.data import sample_path
 
+CASES = Path(__file__).with_name("cases")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
@@ -93,4 +95,14 @@ def save_tiny_model(folder, model_type, **config):
         folder
     )
     tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_learner(folder):
+    """A tiny model whose frozen head is large enough for LoRA to learn the files in `cases` within 80 steps."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(save_tiny_model(folder, "llama", initializer_range=0.05))
+    model.lm_head.weight.data *= 5
+    model.save_pretrained(folder)
     return str(folder)

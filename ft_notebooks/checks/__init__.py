@@ -20,7 +20,7 @@ from .report import DataReport
 from ..data import DataSource, LoadedData, StoredRow, iter_rows, read_data, store_batches
 from ..data.columns import HoldsPreferences
 from ..data.conversations import Turn
-from ..data.records import opening_key
+from ..data.splitting import find_overlap
 from ..errors import Finding, InputError
 from ..runtime.hub import load_config, model_file
 from ..runtime.messages import log, progress_bar
@@ -109,20 +109,6 @@ def _duplicate(row: StoredRow, first_seen: dict[bytes, str]) -> dict[str, str]:
         first_seen[key] = _place(row)
         return {}
     return {"duplicate": f"A duplicate of {first_seen[key]}. Both are kept; remove one unless you mean it."}
-
-
-def find_overlap(train: Dataset, held_out: Dataset) -> list[Finding]:
-    """A finding for each training row that opens as a held-out one does."""
-    places = {opening_key(row["messages"], row["text"]): _place(row) for row in iter_rows(held_out)}
-    findings = []
-    for row in iter_rows(train):
-        if place := places.get(opening_key(row["messages"], row["text"])):
-            message = (
-                f"This row overlaps the held-out set ({place}), so held-out scores will flatter the model. "
-                "Both are kept; remove one."
-            )
-            findings.append(Finding("overlap", message, row["file"], row["line"]))
-    return findings
 
 # %% ../../nbs/api/checks/checks.ipynb #b2d517f8
 _FEWEST_FOR_LENGTH, _EXPLAINED = 10, 0.75  # pairs, and the share of them that length must explain

@@ -4,18 +4,16 @@
 
 # %% auto #0
 __all__ = ['DataSource', 'store_batches', 'store', 'StoredRow', 'iter_rows', 'LoadedData', 'read_data', 'load_data',
-           'split_positions', 'translation_prompt', 'sample_path']
+           'translation_prompt', 'sample_path']
 
 # %% ../../nbs/api/data/data.ipynb #615754cb
 import atexit
 import hashlib
 import json
 import os
-import random
 import shutil
 import tempfile
 import uuid
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -29,7 +27,7 @@ from datasets.table import MemoryMappedTable
 from ._formats import arrow_batches
 from .columns import FORM_COLUMNS, ColumnsTaken, chosen_language
 from .conversations import Turn
-from .records import Record, next_batch, opening_key, refusing
+from .records import Record, next_batch, refusing
 from .shapes import Row, ask_translation, shape_rows
 from .sources import SAMPLES, open_sources
 from ..errors import Finding, InputError
@@ -178,39 +176,6 @@ def load_data(data: DataSource, **options: object) -> Dataset:
     for line in summarize(loaded.findings):
         log.warning(line)
     return loaded.rows
-
-# %% ../../nbs/api/data/data.ipynb #8f39ed07
-def _held_out_count(held_out: float | int, total: int) -> int:
-    if isinstance(held_out, float) and 0 < held_out < 1:
-        return max(1, min(round(held_out * total), total - 1))
-    if type(held_out) is int and 0 < held_out < total:
-        return held_out
-    wanted = f"a share between 0 and 1, or a number of rows from 1 to {total - 1:,}"
-    raise InputError(f"held_out must be {wanted}, not {held_out!r}.")
-
-
-def split_positions(rows: Dataset, held_out: float | int, seed: int) -> tuple[list[int], list[int]]:
-    """The positions of the training rows and of the held-out ones. `held_out` is a share or a number."""
-    keys = [opening_key(row["messages"], row["text"]) for row in iter_rows(rows)]
-    sizes = Counter(keys)
-    if len(sizes) < 2:
-        raise InputError(
-            f"Holding rows out takes two that open differently, and these {len(rows):,} have no such two. "
-            "Add rows, or give separate held-out data with eval_data= (--eval-data)."
-        )
-    room = wanted = _held_out_count(held_out, len(rows))
-    openings = sorted(sizes)  # so that the order of the rows does not change the split
-    random.Random(seed).shuffle(openings)
-    chosen = set()
-    for key in openings:
-        if sizes[key] <= room:
-            chosen.add(key)
-            room -= sizes[key]
-    chosen = chosen or {min(openings, key=sizes.__getitem__)}
-    held = [index for index, key in enumerate(keys) if key in chosen]
-    if len(held) != wanted:
-        log.info(f"Held out {len(held):,} rows instead of {wanted:,}, to keep rows that open alike together.")
-    return [index for index, key in enumerate(keys) if key not in chosen], held
 
 # %% ../../nbs/api/data/data.ipynb #d151a6d3
 def translation_prompt(text: str, source_language: str, target_language: str) -> str:

@@ -5,19 +5,17 @@
 # %% auto #0
 __all__ = ['Records', 'decoder', 'MAX_ROW_SIZE', 'MAX_DEPTH', 'BATCH_SIZE', 'Format', 'HEAD_SIZE', 'BadRow', 'Translations',
            'Sides', 'Record', 'flag', 'listed', 'refusing', 'Number', 'too_large', 'too_deep', 'measure', 'next_batch',
-           'DataFile', 'NotData', 'open_text', 'opening_key']
+           'DataFile', 'NotData', 'open_text']
 
 # %% ../../nbs/api/data/records.ipynb #e80ae612
 import bz2
 import codecs
 import gzip
-import hashlib
 import json
 import lzma
 import re
-import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import TextIOWrapper
@@ -233,10 +231,3 @@ def open_text(path: Path, name: str, encoding: str | None = None) -> tuple[DataF
     doubt = f"Read as {encoding}, as asked, but it looks like UTF-8. Try without {option}."
     doubted = guess == "utf-8" and not sample.isascii() and not codecs.lookup(encoding).name.startswith("utf")
     return DataFile(path, name, encoding), [Finding("encoding", doubt, name)] if doubted else []
-
-# %% ../../nbs/api/data/records.ipynb #c2815d5b
-def opening_key(messages: Sequence[Mapping[str, object]] | None, text: str | None) -> bytes:
-    """A hash of the row's first user turn, or of its text, that ignores case and spacing."""
-    opening = next((turn["content"] for turn in messages or () if turn["role"] == "user"), text or "")
-    words = unicodedata.normalize("NFC", str(opening)).casefold().split()
-    return hashlib.blake2b(" ".join(words).encode(), digest_size=16).digest()

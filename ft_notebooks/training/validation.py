@@ -16,7 +16,7 @@ from datasets import Dataset
 from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..checks.report import column_of
-from ..data import split_positions
+from ..data.splitting import split_positions
 from ..errors import InputError
 from ..preparation import PreparedData
 from ..runtime.messages import counted, log

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from ft_notebooks.data import load_data, split_positions
+from ft_notebooks.data import load_data
+from ft_notebooks.data.splitting import split_positions
 from ft_notebooks.errors import InputError
 
 
