@@ -45,6 +45,8 @@ class Description(TypedDict):
     language_pairs: NotRequired[list[list[str]]]
     system: NotRequired[str | None]
     systems_differ: NotRequired[bool]
+    tools: NotRequired[list[dict[str, Any]] | None]  # those that all training rows share
+    single_turn: NotRequired[bool]
     chat_template: str | None
     added_tokens: dict[str, int]
     versions: dict[str, str]
