@@ -25,7 +25,7 @@ from datasets import Dataset, DatasetInfo, Features, Json, List, Value
 from datasets.table import MemoryMappedTable
 
 from ._formats import arrow_batches
-from .columns import FORM_COLUMNS, ColumnsTaken, chosen_language
+from .columns import ColumnsTaken, chosen_language
 from .conversations import Turn
 from .records import Record, next_batch, refusing
 from .shapes import Row, ask_translation, shape_rows
@@ -73,6 +73,7 @@ _FEATURES = Features(
     text=Value("string"),
     source=Value("string"),
     languages=List(Value("string")),
+    group=Value("string"),
     file=Value("string"),
     line=Value("int64"),
 )
@@ -90,7 +91,7 @@ def _stored(record: Record, row: Row) -> tuple[int, tuple[object, ...]]:
     messages = [_turn_to_json(turn) for turn in row.messages] if row.messages else None
     tools = [_to_json(tool) for tool in row.tools] if row.tools else None
     size = len(row.text or "") + sum(map(len, messages or ())) + sum(map(len, tools or ()))
-    return size, (messages, tools, row.text, row.source, row.languages, record.file, record.line)
+    return size, (messages, tools, row.text, row.source, row.languages, row.group, record.file, record.line)
 
 
 def _batches(rows: Iterable[tuple[Record, Row]]) -> Iterator[pa.RecordBatch]:
@@ -121,6 +122,7 @@ class StoredRow(TypedDict):
     text: str | None
     source: str | None
     languages: list[str] | None
+    group: str | None
     file: str
     line: int
 
@@ -129,8 +131,11 @@ def iter_rows(dataset: Dataset) -> Iterator[StoredRow]:
     """Stored rows as plain dicts, in the data set's order after any select or shuffle."""
     for table in arrow_batches(dataset):
         table = table.combine_chunks()  # after a select, each row is a chunk of its own
-        for values in zip(*(_values(table[name]) for name in FORM_COLUMNS), strict=True):
-            yield cast(StoredRow, dict(zip(FORM_COLUMNS, values, strict=True)))
+        names = [name for name in _FEATURES if name in table.column_names]
+        for values in zip(*(_values(table[name]) for name in names), strict=True):
+            row = dict(zip(names, values, strict=True))
+            row.setdefault("group", None)  # a saved data set need not have that column
+            yield cast(StoredRow, row)
 
 # %% ../../nbs/api/data/data.ipynb #00fe3769
 _OneSource: TypeAlias = str | os.PathLike[str] | Dataset

@@ -228,16 +228,23 @@ _USUAL_PAIRS = {
 }
 
 
+def _column_called(name: str, columns: Sequence[str], role: str, file: str) -> str | None:
+    alike = [name] if name in columns else [each for each in columns if plain_name(each) == plain_name(name)]
+    return _only(alike, role, file)
+
+
 class _Columns:
     """One row's columns, and which of them could play each role."""
 
     def __init__(self, columns: Sequence[str], options: DataOptions, file: str) -> None:
         self.file, self.named = file, {}
         for role, name in (options.columns or {}).items():
-            alike = [name] if name in columns else [c for c in columns if plain_name(c) == plain_name(name)]
-            if column := _only(alike, role, file):
+            if column := _column_called(name, columns, role, file):
                 self.named[role] = column
         self.free = {column: _meaning(column) for column in columns if column not in self.named.values()}
+        group = options.group_by and _column_called(options.group_by, columns, "group", file)
+        if group and self.free.get(group) not in _EXTRAS["system"]:
+            self.free.pop(group, None)
 
     def candidates(self, roles: Sequence[str], *meanings: Sequence[str]) -> list[str]:
         """The columns named for these roles, or else the free ones in the first of `meanings` that has any."""
@@ -308,7 +315,7 @@ def find_layout(columns: Sequence[str], options: DataOptions, file: str) -> Layo
         return Layout("nested", {"translation": nested[0]})
     if named:
         return Layout("text", named) if named.keys() == {"text"} else None
-    languages = {language_name(column): column for column in columns if _holds_language(column, options)}
+    languages = {language_name(column): column for column in row.free if _holds_language(column, options)}
     if len(languages) > 1:
         return Layout("languages", languages)
     text = _only(row.candidates([], ["text"]), "text", file)
@@ -361,6 +368,26 @@ class FileLayouts:
         # A row with a side missing looks like plain text or like a nested translation.
         known = filter(None, found)
         self.main = max(known, key=lambda layout: (layout.shape != "text", len(layout.roles)), default=None)
+        self.group = self._group_column()
+
+    def _group_column(self) -> str | None:
+        """The column that `group_by` names. Rows that were loaded before keep the groups that they got then."""
+        name, columns = self.options.group_by, list(map(str, self.columns))
+        if name and (column := _column_called(name, columns, "group", self.file)):
+            return column
+        if self.main and self.main.shape == "form" and any(row.get("group") for row in self.rows):
+            return "group"
+        if name and self.options.needs_answers:
+            found = f"Its columns are {listed(columns)}" if columns else "Its rows have no named columns"
+            raise InputError(
+                f"{self.file} has no column {listed([name])}. {found}. Check {flag('group_by')}."
+            )
+        return None
+
+    def spare(self, row: dict[str, Any], layout: Layout) -> dict[str, Any]:
+        """The row's cells that play no role."""
+        taken = (self.group, *layout.roles.values())
+        return {column: cell for column, cell in row.items() if column not in taken}
 
     def _search(self, columns: tuple[object, ...]) -> Layout | None:
         return find_layout([column for column in columns if isinstance(column, str)], self.options, self.file)
@@ -399,8 +426,8 @@ def unused_columns(layouts: FileLayouts) -> Iterator[Finding]:
     for row in () if layouts.options.columns else layouts.rows:
         if not (layout := layouts.own(row)):
             continue
-        for column in (column for column in row if column not in layout.roles.values()):
-            name, cell = plain_name(column), row[column]
+        for column, cell in layouts.spare(row, layout).items():
+            name = plain_name(column)
             if layout.shape != "text" and (name in _MARKS or _METADATA.fullmatch(name)):
                 if _meaning(column) not in (*_PROMPTS, *_WEAK_PROMPTS, *_ANSWERS):
                     continue
@@ -435,6 +462,8 @@ def columns_taken(layouts: FileLayouts) -> Iterator[ColumnsTaken]:
     roles = [own.roles for own in found.values() if layouts.stands_alone(own)] or [layouts.main.roles]
     # A row that lacks a cell still goes by the columns of the others.
     merged = [own for own in roles if not any(own.items() < other.items() for other in roles)]
+    if layouts.group:
+        merged = [own | {"group": layouts.group} for own in merged]
     spare = [str(column) for column in layouts.columns if not any(column in own.values() for own in merged)]
     unused = [column for column in spare if _name(column) not in _MARKS]
     marks = {f"mark {n}": column for n, column in enumerate((c for c in spare if _name(c) in _MARKS), 1)}

@@ -59,6 +59,7 @@ class Row(NamedTuple):
     text: str | None = None
     source: str | None = None
     languages: list[str] | None = None
+    group: str | None = None
 
 
 def cell_of(row: _Cells, layout: Layout, role: str) -> object:
@@ -347,7 +348,7 @@ def _shape(value: object, layouts: FileLayouts, translator: _Translator, notes: 
     if not isinstance(value, dict):
         raise BadRow("broken", "The row has no named columns", 'Write {"prompt": ..., "completion": ...}.')
     layout = layouts.of(value)
-    spare = {column: cell for column, cell in value.items() if column not in layout.roles.values()}
+    spare = layouts.spare(value, layout)
     if spare and is_untrained(spare, "The row", notes):
         remedy = "If that column means something else, rename it."
         raise BadRow("marked", "The row is labelled as bad, or has a weight of zero", remedy)
@@ -395,6 +396,9 @@ def shape_rows(
         notes: Notes = []
         try:
             row = _finished(_shape(record.value, layouts, translator, notes), options.system, notes)
+            if layouts.group and isinstance(record.value, dict):
+                group = as_text(record.value.get(layouts.group), f"Column {layouts.group!r}")
+                row = row._replace(group=group.strip() or None)
         except BadRow as bad:
             row, notes = None, [(bad.kind, str(bad))]
         for kind, message in notes:
