@@ -13,6 +13,7 @@ from typing import TextIO, Unpack
 
 from .data.conversations import Turn
 from .errors import InputError
+from .generation import Generation, decoding_options
 from .runs import AnswerOptions, Run, load_run
 from .runtime.messages import log
 from .viewer import blocks_as_html, printable
@@ -43,20 +44,27 @@ class Chat:
     ) -> None:
         self.run = run if isinstance(run, Run) else load_run(run)
         self.messages: list[Turn] = []
-        self._limit, self._options = max_new_tokens, options
+        self._limit, self._options = self.run.token_limit(max_new_tokens), options
+        decoding_options(options.get("temperature", 0.0), options.get("top_p", 1.0))  # refuses bad ones now
         # The system turn, if there is one. Asking for it also refuses a missing language pair now.
         self._system = self.run.conversations(["?"], options)[0][:-1]
 
+    def _remembers(self) -> bool:
+        run = self.run
+        alone = run.description.get("single_turn") or run.description["prompt_prefix"] or run.language_pairs
+        return not (run.model.config.is_encoder_decoder or alone)
+
     def send(self, text: str, output: TextIO | None = None) -> str:
         """Say `text`. The answer is printed, to `output` if given, while it is written, and returned."""
-        run, turn, answer = self.run, {"role": "user", "content": text}, ""
-        alone = run.description["prompt_prefix"] or run.language_pairs or run.model.config.is_encoder_decoder
-        prompt = text if alone else [*self._system, *self.messages, turn]
-        for piece in run.stream(prompt, max_new_tokens=self._limit, **self._options):
-            print(printable(piece), end="", file=output, flush=True)
+        turn, answer = {"role": "user", "content": text}, ""
+        prompt = [*self._system, *self.messages, turn] if self._remembers() else text
+        for piece, whole in self.run.pieces(prompt, self._limit, self._options):
+            print(printable(piece), end="\n" if whole else "", file=output, flush=True)
             answer += piece
-        print(file=output, flush=True)
-        self.messages += [turn, {"role": "assistant", "content": answer}]
+            if whole:
+                parts = {"reasoning_content": whole.reasoning, "tool_calls": list(whole.tool_calls)}
+                given = {key: part for key, part in parts.items() if part}
+                self.messages += [turn, {"role": "assistant", "content": whole.text, **given}]
         printed = _Printed(answer)
         printed.cell = _cell_number()
         return answer if printed.cell is None else printed
@@ -67,6 +75,7 @@ class Chat:
 
     def loop(self, output: TextIO | None = None) -> None:
         """Read messages and answer them, until /quit or the end of the input. /reset starts a new conversation."""
+        self.run.prompt_ids("?")  # loads the model: a fault there is none of a message's, and ends the chat
         log.info("Type a message. /reset starts a new conversation, and /quit ends.")
         with suppress(EOFError, KeyboardInterrupt):
             while (text := input("> ").strip()) != "/quit":
@@ -76,10 +85,14 @@ class Chat:
                     elif text:
                         self.send(text, output)
                 except InputError as error:
-                    if not self.messages:
-                        raise
-                    log.warning(f"{error} /reset starts a new conversation.")
+                    remedy = (
+                        " /reset starts a new conversation." if self.messages and self._remembers() else ""
+                    )
+                    log.warning(f"{error}{remedy}")
 
     def _repr_html_(self) -> str:
-        turns = [[turn["role"], turn["content"]] for turn in self.messages]
+        turns = [
+            [turn["role"], Generation(turn["content"], True, tool_calls=turn.get("tool_calls", ())).answer]
+            for turn in self.messages
+        ]
         return blocks_as_html([["who", "said"], *turns])

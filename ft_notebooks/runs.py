@@ -19,12 +19,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .data import DataSource, iter_rows
 from .data.columns import BOTH_FLAGS, chosen_language
-from .data.conversations import Turn
+from .data.conversations import Turn, tool_schemas
+from .data.records import BadRow
 from .data.shapes import ask_translation
 from .errors import InputError
 from .evaluation import Comparison, Evaluation
 from .evaluation.mistakes import Mistakes
-from .generation import decoding_options, generate, stream_answer
+from .generation import Generation, decoding_options, encode_prompt, generate, stream_answer
 from .metrics import Sample
 from .models.fast_path import choose_path
 from .preparation import PreparedData
@@ -37,7 +38,8 @@ from .runtime import free_memory
 from .runtime.messages import log
 from .runtime.processes import is_main
 from .settings import METRIC_NAMES, LoraSettings, Settings, SettingsT
-from .templates import as_messages, load_tokenizer, renderer_for
+from .templates import ChatRenderer, PairRenderer, as_messages, load_tokenizer, renderer_for
+from .templates.turns import Tools
 
 if TYPE_CHECKING:
     from ft_notebooks.chat import Chat
@@ -247,12 +249,36 @@ class AnswerOptions(TypedDict, total=False):
     system: str | None
     source_language: str | None
     target_language: str | None
+    tools: Tools
     temperature: float
     top_p: float
     seed: int | None
 
-
+# %% ../nbs/api/runs.ipynb #e9aedea9
 class _Prompts(_Weights):
+    @property
+    def tools(self) -> Tools:
+        """The tools that every training row offered, if any."""
+        return self.description.get("tools")
+
+    def _tools_in(self, options: AnswerOptions) -> Tools:
+        try:
+            return self.tools if options.get("tools") is None else tool_schemas(options["tools"])
+        except BadRow as error:
+            raise InputError("tools is a list of JSON schemas, one for each function.") from error
+
+    @cached_property
+    def _renderer(self) -> ChatRenderer | PairRenderer:
+        return renderer_for(self.tokenizer, self.model.config)
+
+    @property
+    def _max_source(self) -> int:
+        return max(self.settings.max_length, 2048)
+
+    def prompt_ids(self, messages: Prompt, tools: Tools = None) -> list[int]:
+        """The tokens for one of `conversations`. Raises `InputError` if they cannot fit the model."""
+        return encode_prompt(self._renderer, self.model.config, messages, tools, self._max_source)
+
     @property
     def language_pairs(self) -> list[list[str]]:
         """The languages that it was trained to translate from and into."""
@@ -282,10 +308,57 @@ class _Prompts(_Weights):
 
     def token_limit(self, max_new_tokens: int | None) -> int:
         """The most tokens in an answer."""
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise InputError("max_new_tokens must be at least 1.")
         return max(self.settings.max_new_tokens, 256) if max_new_tokens is None else max_new_tokens
 
+# %% ../nbs/api/runs.ipynb #191eb7ff
+class _Messages(_Prompts):
+    def respond(
+        self,
+        prompts: str | Sequence[Prompt],
+        *,
+        max_new_tokens: int | None = None,
+        **options: Unpack[AnswerOptions],
+    ) -> list[Generation]:
+        """As `generate`, but always a list, with each answer's `text`, `reasoning` and `tool_calls` apart."""
+        asked = self.conversations([prompts] if isinstance(prompts, str) else prompts, options)
+        limit = self.token_limit(max_new_tokens)
+        answers = generate(
+            self.model,
+            self.tokenizer,
+            asked,
+            max_new_tokens=limit,
+            temperature=options.get("temperature", 0.0),
+            top_p=options.get("top_p", 1.0),
+            seed=options.get("seed"),
+            num_beams=self.settings.num_beams,
+            tools=self._tools_in(options),
+            max_source=self._max_source,
+        )
+        if cut := sum(not answer.stopped for answer in answers):
+            log.warning(
+                f"{cut} of {len(answers)} answers had not ended after {limit} tokens (max_new_tokens)."
+            )
+        return answers
+
+    def pieces(
+        self, prompt: Prompt, max_new_tokens: int | None, options: AnswerOptions
+    ) -> Iterator[tuple[str, Generation | None]]:
+        """What `stream` yields. The last piece comes with the whole answer, as `respond` gives it."""
+        [messages], limit = self.conversations([prompt], options), self.token_limit(max_new_tokens)
+        tools, seed = self._tools_in(options), options.get("seed")
+        ids = self.prompt_ids(messages, tools)
+        decoding = decoding_options(
+            options.get("temperature", 0.0), options.get("top_p", 1.0), self.settings.num_beams
+        )
+        for piece, whole in stream_answer(self.model, self.tokenizer, ids, limit, seed, tools, **decoding):
+            yield piece, whole
+            if whole and not whole.stopped:
+                log.warning(f"\nThe answer had not ended after {limit} tokens (max_new_tokens).")
+
 # %% ../nbs/api/runs.ipynb #229e7b80
-class _Answers(_Prompts):
+class _Answers(_Messages):
     @overload
     def generate(  # type: ignore[overload-overlap]
         self, prompts: str, *, max_new_tokens: int | None = None, **options: Unpack[AnswerOptions]
@@ -309,46 +382,19 @@ class _Answers(_Prompts):
     ) -> str | list[str]:
         """The answer to a text, or the answers to a list of texts or conversations, decoded as the run was measured.
 
-        A text gets the instruction and the system prompt that it had in training. The `options` are another
-        `system`, a `source_language` and `target_language` for a run with several pairs, and for sampling a
-        `temperature` above 0, `top_p` and `seed`.
+        A text gets the instruction, the system prompt and the tools that it had in training. The `options` are
+        another `system`, other `tools`, a `source_language` and `target_language` for a run with several pairs,
+        and for sampling a `temperature` above 0, `top_p` and `seed`. An answer comes without its reasoning, and
+        ends with its tool calls as a JSON list. `respond` gives these parts apart.
         """
-        asked, limit = (
-            self.conversations([prompts] if isinstance(prompts, str) else prompts, options),
-            self.token_limit(max_new_tokens),
-        )
-        answers = generate(
-            self.model,
-            self.tokenizer,
-            asked,
-            max_new_tokens=limit,
-            temperature=options.get("temperature", 0.0),
-            top_p=options.get("top_p", 1.0),
-            seed=options.get("seed"),
-            num_beams=self.settings.num_beams,
-        )
-        if cut := sum(not answer.stopped for answer in answers):
-            log.warning(
-                f"{cut} of {len(answers)} answers had not ended after {limit} tokens (max_new_tokens)."
-            )
-        return answers[0].text if isinstance(prompts, str) else [answer.text for answer in answers]
+        answers = self.respond(prompts, max_new_tokens=max_new_tokens, **options)
+        return answers[0].answer if isinstance(prompts, str) else [each.answer for each in answers]
 
     def stream(
         self, prompt: Prompt, *, max_new_tokens: int | None = None, **options: Unpack[AnswerOptions]
     ) -> Iterator[str]:
         """`generate` for one text or conversation, piece by piece while it is being written."""
-        [messages], limit = self.conversations([prompt], options), self.token_limit(max_new_tokens)
-        if limit < 1:
-            raise InputError("max_new_tokens must be at least 1.")
-        ids = renderer_for(self.tokenizer, self.model.config).prompt_ids(messages)
-        decoding = decoding_options(
-            options.get("temperature", 0.0), options.get("top_p", 1.0), self.settings.num_beams
-        )
-        for piece in stream_answer(self.model, self.tokenizer, ids, limit, options.get("seed"), **decoding):
-            if piece.text:
-                yield piece.text
-        if not piece.stopped:
-            log.warning(f"\nThe answer had not ended after {limit} tokens (max_new_tokens).")
+        return (piece for piece, _ in self.pieces(prompt, max_new_tokens, options) if piece)
 
 # %% ../nbs/api/runs.ipynb #91c780af
 def _warn_of_own_metrics(description: Description) -> None:

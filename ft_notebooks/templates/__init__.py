@@ -11,12 +11,14 @@ import math
 import os
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from itertools import islice, pairwise
+from itertools import islice, pairwise, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from tokenizers import AddedToken
 
+from ..data.conversations import conversation
+from ..data.records import BadRow
 from ..errors import InputError
 from ..runtime.hub import explained
 from ..runtime.messages import log
@@ -64,6 +66,7 @@ def load_tokenizer(
             raise InputError(
                 f"Cannot read the chat template {chat_template}. Give a UTF-8 Jinja file."
             ) from error
+        tokenizer.ft_template_file = os.fspath(chat_template)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token  # safe here: padding is masked by position, not by id
     return tokenizer
@@ -97,9 +100,28 @@ def _special_tokens(tokenizer: "PreTrainedTokenizerBase") -> set[str]:
     return added | set(tokenizer.all_special_tokens)
 
 
+def template_name(tokenizer: "PreTrainedTokenizerBase") -> str:
+    """What to call a tokenizer's chat template in a message."""
+    return getattr(tokenizer, "ft_template_file", f"of {tokenizer.name_or_path}")
+
+# %% ../../nbs/api/templates/templates.ipynb #47a7b66f
+def _as_in_training(turn: Mapping[str, object]) -> Mapping[str, object]:
+    if not (isinstance(turn, Mapping) and (turn.get("tool_calls") or turn.get("role") == "tool")):
+        return turn
+    listed = {key: list(value) if isinstance(value, tuple) else value for key, value in turn.items()}
+    around = [{"role": "user", "content": "?"}, listed, {"role": "assistant", "content": "."}]
+    try:
+        return conversation(around, [])[1]
+    except BadRow as error:
+        raise InputError(
+            "A prompt has a tool call or result that cannot be read. A call has a name and an object of arguments."
+        ) from error
+
+
 def as_messages(prompt: str | Sequence[Mapping[str, object]]) -> list[Message]:
     """A prompt as a conversation. A text becomes one turn of the user."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = [_as_in_training(each) for each in messages]
     for each in messages or [{}]:
         if not (isinstance(each, Mapping) and "role" in each and isinstance(each.get("content"), str)):
             raise InputError(
@@ -110,7 +132,7 @@ def as_messages(prompt: str | Sequence[Mapping[str, object]]) -> list[Message]:
     return [dict(each) for each in messages]
 
 # %% ../../nbs/api/templates/templates.ipynb #f0d0441e
-def _most_characters(max_length: float) -> float:
+def most_characters(max_length: float) -> float:
     """No real text this long fits `max_length`."""
     return max(20_000, 32 * max_length)
 
@@ -126,7 +148,7 @@ def _note_too_long(notes: Notes, kept: Sequence[Turn], size: str, max_length: fl
 
 
 def _usable_turns(turns: list[Turn], max_length: float, notes: Notes) -> list[Turn]:
-    if turns and turns[-1].characters > _most_characters(max_length):
+    if turns and turns[-1].characters > most_characters(max_length):
         _note_too_long(notes, turns[:-1], f"{turns[-1].characters:,} characters", max_length)
         return turns[:-1]
     if not any(turn.trained for turn in turns):
@@ -222,6 +244,24 @@ def _template_of(tokenizer: "PreTrainedTokenizerBase") -> Template:
         tokenizer.chat_template = "{{ bos_token }}" * len(automatic_bos(tokenizer)) + _PLAIN_TEMPLATE
     return Template(tokenizer)
 
+# %% ../../nbs/api/templates/templates.ipynb #20eabe2d
+def _refuse_garbled_tokens(tokenizer: "PreTrainedTokenizerBase", messages: Sequence[Message]) -> None:
+    if not (tokens := getattr(tokenizer, "ft_new_tokens", ())):
+        return
+    answers = [each["content"] for each in messages if each["role"] == "assistant"]
+    answers += [str(each["tool_calls"]) for each in messages if "tool_calls" in each]
+    for token, answer in product(tokens, answers):
+        for sides in set(re.findall(rf"(.?){re.escape(token)}(?=(.?))", answer)):
+            # All that counts of a neighbour is whether it is a space.
+            left, right = (" " if side.isspace() else "" for side in sides)
+            typed = (f"a{left}" if sides[0] else "") + token + (f"{right}b" if sides[1] else "")
+            ids = tokenizer.encode(typed, add_special_tokens=False)
+            if (back := tokenizer.decode(ids, clean_up_tokenization_spaces=False)) != typed:
+                raise InputError(
+                    f"With the new token {token!r}, this tokenizer turns {typed!r} into {back!r}, so the answers "
+                    "would not come back as typed. Leave it out of new_tokens (--new-tokens), or use another model."
+                )
+
 # %% ../../nbs/api/templates/templates.ipynb #5b2fec9e
 class ChatRenderer:
     """Encodes conversations for a decoder-only model. A tokenizer with no template is given a plain one."""
@@ -281,9 +321,10 @@ class ChatRenderer:
     def _plan(self, row: Mapping[str, Any], max_length: float, notes: Notes) -> list[_Piece]:
         if row["text"] is not None:
             return []
+        _refuse_garbled_tokens(self._tokenizer, row["messages"])
         messages, tools = self._prepare(row["messages"], notes), self._guard(row["tools"])
         try:
-            turns = split_turns(self._template, messages, tools, notes, _most_characters(max_length))
+            turns = split_turns(self._template, messages, tools, notes, most_characters(max_length))
         except Unrenderable as error:
             notes["template"] = (
                 f"{error}, so the row was dropped. Mend the row, or use another model or template."
@@ -362,9 +403,10 @@ class PairRenderer:
                 "or name both: columns={'source': ..., 'target': ...} (--columns source=... target=...)."
             )
         size = sum(len(each["content"]) for each in row["messages"])
-        if size > _most_characters(max_length + max_target_length):
+        if size > most_characters(max_length + max_target_length):
             problem = f"The row is {size:,} characters, far over the limit of {max_length} tokens"
             return Rendered([], {"too_long": f"{problem}, so it was dropped. Split it, or raise max_length."})
+        _refuse_garbled_tokens(self._tokenizer, row["messages"])
         try:
             [example] = self.examples(row["messages"])
         except InputError as error:
@@ -420,5 +462,7 @@ def add_new_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[str]) 
     pieces = {
         token: tokenizer.encode(token, add_special_tokens=False) for token in tokens if token not in known
     }
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in added])
+    if missing := [token for token in tokens if token not in added]:
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in missing])
+        tokenizer.ft_new_tokens = missing
     return {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}

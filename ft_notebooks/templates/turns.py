@@ -349,7 +349,8 @@ def _audit(turn: Turn, earlier: list[Message], message: Message, tools: Tools, n
     """Look for `message` in the answer, and for `earlier` messages and `tools` in the context."""
     reasoning, reply = _reasoning_and_reply(message)
     calls = message.get("tool_calls") or []
-    if any(call["function"]["name"] not in turn.answer for call in calls):
+    names = [call["function"]["name"] for call in calls]
+    if any(turn.answer.count(name) < names.count(name) for name in names):
         raise Unrenderable("The chat template would drop the tool call")
     lost = []
     if not _holds(turn.answer, reply):

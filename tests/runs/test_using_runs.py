@@ -79,7 +79,7 @@ def test_a_merged_export_answers_in_a_pipeline_as_the_run_does(base, system_role
     other = {"role": "system", "content": "Other"}
     for messages in (chat("Hi")["messages"], [other, *chat("Hi", "Yes", "And?")["messages"]]):
         answer = served(messages, max_new_tokens=6)[0]["generated_text"][-1]["content"]
-        assert [answer.strip()] == run.generate([messages], max_new_tokens=6)
+        assert [answer.rstrip()] == run.generate([messages], max_new_tokens=6)
     assert (
         "kort" in modelfile(served.tokenizer, weights="model.gguf")
         and "kort" not in run.tokenizer.chat_template
@@ -141,7 +141,9 @@ def test_beams_are_kept_with_the_run_and_its_export(base):
     assert GenerationConfig.from_pretrained(export_run(run, "shipped").folder).num_beams == 3
 
 
-def test_chat_remembers_until_it_is_reset(run, monkeypatch, capsys):
+def test_chat_remembers_until_it_is_reset(base, monkeypatch, capsys):
+    rows = [chat(f"What is {n}?", "A number.", "And?", "No more.") for n in range(8)]
+    run = lora.train(rows, model=base, system=SYSTEM, **SHORT)
     talk = Chat(run, max_new_tokens=6)
     first = talk.send("<i>Hi</i>")
     assert talk.send("And?") == asked(run, "<i>Hi</i>", first, "And?", system=SYSTEM)

@@ -1,0 +1,103 @@
+"""A run gives the answer, with its reasoning and its tool calls apart, and asks as it was trained."""
+
+import io
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from tiny import CASES, chat, tiny_tokenizer
+from transformers import T5Config
+
+from ft_notebooks.errors import InputError
+from ft_notebooks.generation import decoding_options, encode_prompt
+from ft_notebooks.recipes import full
+from ft_notebooks.templates import PairRenderer
+
+QWEN3 = Path(find_spec("trl").origin).with_name("chat_templates") / "qwen3.jinja"
+CALL = {"type": "function", "function": {"name": "look_up", "arguments": {"item": "invoice"}}}
+TOOLS = json.loads((CASES / "tool_calls.jsonl").read_text(encoding="utf-8").splitlines()[0])["tools"]
+TURNS = {
+    "Which desk?": {"content": "billing", "reasoning_content": "An invoice."},
+    "def f():": {"content": "    return 1\n"},
+    "Find it.": {"content": "", "tool_calls": [CALL]},
+}
+
+
+@pytest.fixture(scope="module")
+def run(learner, tmp_path_factory):
+    rows = [
+        {"messages": [{"role": "user", "content": text}, {"role": "assistant", **turn}], "tools": TOOLS}
+        for text, turn in TURNS.items()
+    ]
+    folder = tmp_path_factory.mktemp("run")
+    # Qwen3's, with the tools said in few words, which a tiny model learns from sooner.
+    source = QWEN3.read_text(encoding="utf-8").replace(
+        "{%- if tools %}", "{{- tools | length }}{%- if false %}", 1
+    )
+    (template := folder / "short.jinja").write_text(source.replace("tools | length", "'T' if tools else ''"))
+    brief = {"max_steps": 80, "batch_size": 3, "learning_rate": 5e-3, "validation": 0, "prompted": False}
+    run = full.train(
+        rows, [chat("Other?", "No.")], model=learner, chat_template=template, out=folder / "run", **brief
+    )
+    run.description.update(tools=TOOLS, single_turn=True)
+    return run
+
+
+def test_generate_stream_and_chat_give_the_answer_alone(run):
+    answers = ["billing", "    return 1\n", json.dumps([CALL])]
+    assert run.generate(list(TURNS)) == answers
+    assert ["".join(run.stream(text)) for text in TURNS] == answers
+    talk = run.chat()
+    assert [talk.send(text) for text in TURNS] == answers
+    assert talk.messages[1]["reasoning_content"] == "An invoice." and talk.messages[5]["tool_calls"] == [CALL]
+    desk, _, found = run.respond(list(TURNS))
+    assert (desk.reasoning, found.text, found.tool_calls) == ("An invoice.", "", (CALL,))
+    assert run.generate("Which desk?", max_new_tokens=10) == ""
+
+
+def test_it_asks_with_the_runs_tools_and_without_a_history_that_it_never_saw(run, monkeypatch):
+    asked, real = [], run.tokenizer.apply_chat_template
+
+    def spy(messages, **options):
+        if messages[0]["content"] in ("One", "Two", "Find it."):  # and no probe of the template
+            asked.append((messages, options["tools"]))
+        return real(messages, **options)
+
+    monkeypatch.setattr(run.tokenizer, "apply_chat_template", spy)
+    talk = run.chat(max_new_tokens=1)
+    talk.send("One")
+    talk.send("Two")
+    assert asked[-1] == ([{"role": "user", "content": "Two"}], TOOLS)
+    run.generate("One", max_new_tokens=1, tools=[])
+    assert asked[-1][1] is None
+
+    history = [
+        {"role": "user", "content": "Find it."},
+        {
+            "role": "assistant",
+            "tool_calls": ({"function": {"name": "look_up", "arguments": '{"item": "invoice"}'}},),
+        },
+        {"role": "tool", "content": {"paid": True}},
+    ]
+    run.generate([history], max_new_tokens=1, tools=[{"name": "other"}])
+    (_, called, result), tools = asked[-1]
+    assert (called["tool_calls"], result["content"]) == ([CALL], '{"paid": true}')
+    assert tools == [{"type": "function", "function": {"name": "other"}}]
+    with pytest.raises(InputError, match="JSON schemas"):
+        run.generate("One", tools=[7])
+
+
+def test_a_chat_goes_on_after_a_first_message_that_is_too_long(run, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("word " * 3000 + "\nWhich desk?\n"))
+    run.chat().loop(said := io.StringIO())
+    assert said.getvalue() == "billing\n" and "Shorten it" in capsys.readouterr().out
+
+
+def test_what_cannot_fit_is_refused(run):
+    with pytest.raises(InputError, match="characters, and this model reads 2,047 tokens"):
+        run.generate("word " * 10**6)
+    with pytest.raises(InputError, match="tokens, and this model reads 2,048 tokens"):
+        encode_prompt(PairRenderer(tiny_tokenizer()), T5Config(), "word " * 5000, max_source=2048)
+    with pytest.raises(InputError, match="from 1 to 64"):
+        decoding_options(num_beams=1_000_000)
