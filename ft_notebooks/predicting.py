@@ -6,32 +6,34 @@
 __all__ = ['predict_file']
 
 # %% ../nbs/api/predicting.ipynb #d82d5ac1
-import csv
+import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-from openpyxl import Workbook
-from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
-
+from . import __version__
 from .data import DataSource
 from .data.columns import Layout, find_layout, unknown_columns
 from .data.conversations import Turn, conversation, turns_of
-from .data.records import BadRow, Number, Record
+from .data.records import BadRow, Record, TableRow, next_batch
 from .data.shapes import cell_of, chat_of, pair_of, side_of
-from .data.sources import open_sources
+from .data.sources import open_sources, sole_file
+from .data.writing import Output, to_json, writer_for
 from .errors import Finding, InputError, writing
-from .generation import decoding_options, generate_from_ids, refuse_past_window
+from .generation import decoding_options, generate_from_ids
+from .run_folder.files import digests, flush_to_disk, locked_here
+from .run_folder.identity import weights_fingerprint
 from .runs import PromptBuilder, Run, load_run
-from .runtime.messages import counted, log, summarize
+from .runtime.messages import bars_hidden, counted, log, progress_bar, summarize
 from .settings import ANSWER_ROLES, DataOptions
-from .templates import ChatRenderer, PairRenderer, renderer_for
 
 # %% ../nbs/api/predicting.ipynb #657f4fee
 @dataclass(frozen=True, kw_only=True)
@@ -39,27 +41,40 @@ class _PromptsOnly(DataOptions):
     needs_answers: ClassVar[bool] = False
 
 
-def _refusal(record: Record, problem: object) -> InputError:
-    said = str(problem).replace(", so the row was dropped", "")
-    return InputError(f"{record.file}, line {record.line}: {said}")
-
-
-def _records(data: DataSource, options: DataOptions, findings: list[Finding]) -> Iterator[Record]:
-    """Each row with named columns: a bare text is a `prompt`, and a bare list is `messages`."""
-    for item in (item for records in open_sources(data, options) for item in records):
+def _records(
+    data: DataSource, options: DataOptions, findings: list[Finding] | None = None
+) -> Iterator[Record]:
+    """Each row. A bare text is a `prompt`, and a bare list is `messages`."""
+    for item in chain.from_iterable(open_sources(data, options)):
         if isinstance(item, Finding):
-            findings.append(item)
-        elif isinstance(value := item.value, dict):
-            yield item
-        elif isinstance(value, str | list):
-            yield item._replace(value={"prompt" if isinstance(value, str) else "messages": value})
+            if findings is not None and len(findings) < 10_000:
+                findings.append(item)
+        elif type(item.value) in (str, list):
+            yield item._replace(value={"prompt" if isinstance(item.value, str) else "messages": item.value})
         else:
-            raise _refusal(item, value if isinstance(value, BadRow) else "The row has no named columns.")
+            yield item
+
+
+def _asked(record: Record) -> dict[str, object] | BadRow:
+    """The row's cells as training would read them."""
+    row = record.value.shown if isinstance(record.value, TableRow) else record.value
+    return (
+        row
+        if isinstance(row, dict | BadRow)
+        else BadRow("broken", "The row has no named columns", "Name them.")
+    )
+
+
+def _layout(record: Record, options: DataOptions) -> Layout:
+    if isinstance(row := _asked(record), BadRow):
+        raise row
+    if not (layout := find_layout([str(name) for name in row], options, record.file)):
+        raise unknown_columns(list(row), options, record.file)
+    return layout
 
 
 def _data_options(run: Run, data: DataSource, given: Mapping[str, Any]) -> DataOptions:
-    if unknown := given.keys() - {each.name for each in fields(DataOptions)}:
-        raise InputError(f"There is no data option {min(unknown)!r}.")
+    DataOptions.refuse_unknown(given)
     options = _PromptsOnly(**given)
     columns = options.columns or run.settings.columns or {}
     asking = {role: name for role, name in columns.items() if role not in (*ANSWER_ROLES, "references")}
@@ -67,10 +82,26 @@ def _data_options(run: Run, data: DataSource, given: Mapping[str, Any]) -> DataO
     if options.columns or not asking:
         return named
     with suppress(InputError):
-        first = next(_records(data, named, []), None)
-        if first and find_layout(list(first.value), named, first.file):
+        first = next((each for each in _records(data, named) if isinstance(_asked(each), dict)), None)
+        if first and _layout(first, named):
             return named
     return options
+
+# %% ../nbs/api/predicting.ipynb #40171ec4
+_ADDED = ("prediction", "prediction_reasoning", "prediction_error")
+
+
+def _survey(data: DataSource, options: DataOptions, suffix: str) -> Output:
+    output, findings = Output(suffix, sole_file(data, options)), list[Finding]()
+    for record in _records(data, options, findings):
+        output.survey(record)
+    if not output.count:
+        raise InputError(" ".join(["There are no rows to predict for.", *summarize(findings)]))
+    if taken := [name for name in _ADDED if name in output.headings]:
+        raise InputError(f"{record.file}: There is a column called {taken[0]} already. Rename it.")
+    for warning in summarize(findings):
+        log.warning(warning)
+    return output
 
 # %% ../nbs/api/predicting.ipynb #d3eaf67c
 def _question(row: dict[str, object], layout: Layout) -> tuple[list[Turn], list[dict[str, object]] | None]:
@@ -92,128 +123,136 @@ def _language(
     chosen = getattr(run.settings, side) if run.language_pairs[1:] else None
     return getattr(options, side) or side_of(row, layout, side, required=False) or chosen
 
+# %% ../nbs/api/predicting.ipynb #8f6cca36
+def _prompt(
+    run: Run, record: Record, options: DataOptions
+) -> tuple[list[int], list[dict[str, object]] | None]:
+    """The tokens that the model is to continue, and the tools that it is offered."""
+    if isinstance(row := _asked(record), BadRow):
+        raise row
+    layout, pairs = _layout(record, options), run.language_pairs
+    turns, tools = _question(row, layout)
+    own = [turn["content"] for turn in turns[:1] if turn["role"] == "system"]
+    system = own[0] if own else options.system or run.settings.system
+    alone = len(turns) == len(own) + 1 and layout.shape != "conversation"
+    sides = ("source_language", "target_language") if pairs else ()
+    messages = PromptBuilder(system, run.description["prompt_prefix"], pairs).messages(
+        turns[-1]["content"] if alone else turns,
+        *(_language(run, row, layout, options, side) for side in sides),
+    )
+    return run.prompt_ids(messages, tools or run.tools), tools or run.tools
 
-def _prompt_ids(
-    run: Run, record: Record, options: DataOptions, renderer: ChatRenderer | PairRenderer
-) -> list[int]:
-    """The tokens that the model is to continue, or none if the row's prompt is empty."""
-    row, pairs = record.value, run.language_pairs
-    if not (layout := find_layout([str(name) for name in row], options, record.file)):
-        raise unknown_columns(list(row), options, f"{record.file}, line {record.line}")
-    if "prediction" in row:
-        raise _refusal(record, "There is a column called prediction already. Rename it.")
-    try:
-        turns, tools = _question(row, layout)
-        own = [turn["content"] for turn in turns[:1] if turn["role"] == "system"]
-        system = own[0] if own else options.system or run.settings.system
-        alone = len(turns) == len(own) + 1 and layout.shape != "conversation"
-        sides = ("source_language", "target_language") if pairs else ()
-        messages = PromptBuilder(system, run.description["prompt_prefix"], pairs).messages(
-            turns[-1]["content"] if alone else turns,
-            *(_language(run, row, layout, options, side) for side in sides),
-        )
-        ids = renderer.prompt_ids(messages, tools=tools)
-        refuse_past_window(run.model, len(ids))
-    except (BadRow, InputError) as error:
-        if isinstance(error, BadRow) and error.kind == "empty":
-            return []
-        raise _refusal(record, error) from error
-    return ids
+# %% ../nbs/api/predicting.ipynb #f76aaef4
+class _Answer(NamedTuple):
+    row: str  # a digest of what was asked
+    fate: str  # "answered", "cut" at the token limit, "empty" or "bad"
+    prediction: str | None = ""
+    reasoning: str = ""
+    error: str = ""
 
-# %% ../nbs/api/predicting.ipynb #01aecd67
-def _json(value: object) -> str:
-    if isinstance(value, Number):
-        return str(value)
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_json(str(key))}: {_json(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_json, value))}]"
-    return json.dumps(value, ensure_ascii=False, default=str)
+    def columns(self) -> dict[str, object]:
+        values = zip(_ADDED, (self.prediction, self.reasoning, self.error), strict=True)
+        return {name: value for name, value in values if value or name == "prediction"}
 
 
-def _cell(value: object) -> str:
-    if isinstance(value, Mapping | list | tuple | bool):
-        return _json(value)
-    return "" if value is None else str(value)
+def _digest(value: object) -> str:
+    return hashlib.sha256(to_json(value).encode(errors="backslashreplace")).hexdigest()[:24]
 
 
-def _table(rows: Sequence[Record]) -> list[list[object]]:
-    names = list(dict.fromkeys(name for row in rows for name in row.value))
-    return [names, *([row.value.get(name) for name in names] for row in rows)]
-
-# %% ../nbs/api/predicting.ipynb #8db19447
-def _write_delimited(rows: Sequence[Record], path: Path, separator: str) -> None:
-    table = _table(rows)
-    if count := sum(type(cell) is str and cell.startswith(("=", "@")) for row in table for cell in row):
-        cells = counted(count, "cell")
-        log.warning(f"A spreadsheet would take {cells} here for formulas. To open it in one, write .xlsx.")
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        csv.writer(file, delimiter=separator).writerows(map(_cell, row) for row in table)
-
-
-def _write_workbook(rows: Sequence[Record], path: Path) -> None:
-    book = Workbook()
-    for line, row in enumerate(_table(rows), 1):
-        for column, value in enumerate(row, 1):
-            text = ILLEGAL_CHARACTERS_RE.sub(lambda found: f"_x{ord(found[0]):04X}_", _cell(value))
-            if len(text) > 32_767:
-                remedy = "Write .csv or .jsonl."
-                raise InputError(f"Row {line - 1} has more text than a cell of a workbook holds. {remedy}")
-            if type(value) in (Number, int, float) and len(text) <= 15:  # a workbook keeps no more digits
-                book.active.cell(line, column, float(text))
-            elif text:
-                book.active.cell(line, column, text).data_type = "s"  # never a formula
-    book.save(path)
-
-
-def _write_parquet(rows: Sequence[Record], path: Path) -> None:
-    columns = {}
-    for name, *values in zip(*_table(rows), strict=True):
-        plain = [
-            json.loads(_json(each)) if isinstance(each, Number | dict | list) else each for each in values
-        ]
+def _answer(run: Run, records: list[Record], options: DataOptions, limit: int) -> list[_Answer]:
+    answers, prompts = [_Answer(_digest(_asked(record)), "empty") for record in records], {}
+    for index, record in enumerate(records):
         try:
-            columns[str(name)] = pa.array(plain)
-        except (pa.ArrowException, OverflowError):
-            log.warning(f"The values in {name!r} are not of one type, so they are stored as text.")
-            columns[str(name)] = pa.array(map(_cell, values), pa.string())
-    pq.write_table(pa.table(columns), path)
+            prompts[index] = _prompt(run, record, options)
+        except (BadRow, InputError) as error:
+            if not (isinstance(error, BadRow) and error.kind == "empty"):
+                said = str(error).replace(", so the row was dropped", "").removeprefix(f"{record.file}: ")
+                answers[index] = _Answer(answers[index].row, "bad", None, error=said)
+    if prompts:
+        ids, tools = zip(*prompts.values(), strict=True)
+        decoding = decoding_options(num_beams=run.settings.num_beams)
+        with bars_hidden():
+            written = generate_from_ids(
+                run.model, run.tokenizer, list(ids), limit, 48, tools=tools, **decoding
+            )
+        for index, each in zip(prompts, written, strict=True):
+            fate = "answered" if each.stopped else "cut"
+            answers[index] = _Answer(answers[index].row, fate, each.answer, each.reasoning)
+    return answers
 
-# %% ../nbs/api/predicting.ipynb #3154b2c3
-def _write_text(lines: Sequence[str], path: Path) -> None:
-    path.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="backslashreplace", newline="\n")
+# %% ../nbs/api/predicting.ipynb #72c807d4
+def _job(run: Run, options: DataOptions, limit: int) -> str:
+    weights = digests((run.path / "model").iterdir()), weights_fingerprint(Path(run.settings.model))
+    return _digest([__version__, weights, run.description, repr(run.settings), repr(options), limit])
 
 
-def _write_answers(rows: Sequence[Record], path: Path) -> None:
-    lines: list[str] = []
-    for row in rows:
-        lines += [""] * (row.line - 1 - len(lines))
-        lines.append(" ".join(row.value["prediction"].split()))
-    _write_text(lines, path)
+def _saved(line: bytes, record: Record) -> _Answer | None:
+    """The answer on this line, if it is whole and belongs to this row."""
+    with suppress(ValueError, TypeError):
+        answer = _Answer(*json.loads(line))
+        if line.endswith(b"\n") and answer.row == _digest(_asked(record)):
+            return answer
+    return None
 
 
-_WRITERS: dict[str, Callable[[Sequence[Record], Path], None]] = {
-    ".jsonl": lambda rows, path: _write_text([_json(row.value) for row in rows], path),
-    ".json": lambda rows, path: _write_text(["[", ",\n".join(_json(row.value) for row in rows), "]"], path),
-    ".csv": lambda rows, path: _write_delimited(rows, path, ","),
-    ".tsv": lambda rows, path: _write_delimited(rows, path, "\t"),
-    ".xlsx": _write_workbook,
-    ".parquet": _write_parquet,
-    ".txt": _write_answers,
-}
+def _answers(
+    run: Run, data: DataSource, options: DataOptions, limit: int, saved: Path
+) -> Iterator[tuple[Record, _Answer]]:
+    """Each row with its answer: first those that `saved` holds, and then new ones, which it gains."""
+    records = _records(data, options)
+    with saved.open("a+b") as file:
+        file.seek(0)
+        for done, record in enumerate(records):
+            start = file.tell()
+            if not (answer := _saved(file.readline(), record)):
+                if done:
+                    log.info(f"Continuing after the {counted(done, 'row')} that an earlier call answered.")
+                file.seek(start)
+                file.truncate()
+                records = chain([record], records)
+                break
+            yield record, answer
+        while batch := next_batch(records, 96, lambda record: len(to_json(record.value))):
+            answers = _answer(run, batch, options, limit)
+            file.writelines(json.dumps(answer).encode() + b"\n" for answer in answers)
+            file.flush()
+            yield from zip(batch, answers, strict=True)
+
+
+def _answered(records: Iterator[Record], saved: Path) -> Iterator[tuple[Record, dict[str, object]]]:
+    with saved.open("rb") as file:
+        for record in records:
+            if not (answer := _saved(file.readline(), record)):
+                raise InputError(f"{record.file} changed while its rows were answered. Predict again.")
+            yield record, answer.columns()
 
 # %% ../nbs/api/predicting.ipynb #820d4874
-def _answered(run: Run, records: list[Record], prompts: list[list[int]], limit: int) -> list[Record]:
-    decoding = decoding_options(num_beams=run.settings.num_beams)
-    asked = [ids for ids in prompts if ids]
-    answers = generate_from_ids(run.model, run.tokenizer, asked, limit, 48, **decoding)
-    if cut := sum(not answer.stopped for answer in answers):
-        log.warning(f"{cut:,} of the answers had not ended after {limit} tokens (max_new_tokens).")
-    texts = (answer.text for answer in answers)
-    return [
-        record._replace(value=record.value | {"prediction": next(texts) if ids else ""})
-        for record, ids in zip(records, prompts, strict=True)
-    ]
+class _NothingAnswered(InputError):
+    """There is nothing to continue from."""
+
+
+def _answer_all(answers: Callable[[], Iterator[tuple[Record, _Answer]]], total: int, limit: int) -> list[str]:
+    """Go through the answers, say what went wrong, and return the names of the columns that they fill."""
+    fates, first, filled = Counter[str](), dict[str, str](), set[str]()
+    with progress_bar("Predicting", total, delay=5) as bar:
+        for record, answer in answers():
+            first.setdefault(answer.fate, f"{record.file}, line {record.line}: {answer.error}")
+            fates[answer.fate] += 1
+            filled.update(answer.columns())
+            bar.update()
+    if fates["bad"] and not (fates["answered"] or fates["cut"]):
+        raise _NothingAnswered(f"No row could be answered. {first['bad']}")
+    if fates["empty"]:
+        others = f" So it is in {counted(fates['empty'] - 1, 'later row')}." if fates["empty"] > 1 else ""
+        log.warning(f"{first['empty']}The prompt is empty, and so is its prediction.{others}")
+    if fates["cut"]:
+        log.warning(f"{fates['cut']:,} of the answers had not ended after {limit} tokens (max_new_tokens).")
+    if fates["bad"]:
+        log.warning(f"{counted(fates['bad'], 'row')} could not be answered. Each is marked in the output:")
+        for record, answer in answers():  # they are all saved by now
+            if answer.fate == "bad":
+                log.warning(f"{record.file}, line {record.line}: {answer.error}")
+    return [name for name in _ADDED if name in filled]
 
 # %% ../nbs/api/predicting.ipynb #8985f012
 def predict_file(
@@ -227,42 +266,38 @@ def predict_file(
 ) -> Path:
     """Write the rows of `data`, each with its `prediction`, in the format of `out`'s extension.
 
+    A row that cannot be answered gets a `prediction_error`. After a stop, the same call continues.
     A `.txt` gets only the answers, line by line. `options` are fields of `DataOptions`, such as `columns`.
     """
     run, path = run if isinstance(run, Run) else load_run(run), Path(out).expanduser()
-    if not (write := _WRITERS.get(suffix := path.suffix.lower())):
-        raise InputError(
-            f"{out}: the name must end in one of {', '.join(_WRITERS)}, which chooses the format."
-        )
+    write, suffix = writer_for(path), path.suffix.lower()
     if path.is_dir() or path.exists() and not overwrite:
         remedy = "Choose another name, or replace a file with overwrite=True (--overwrite)."
         raise InputError(f"{out} exists already. {remedy}")
     if (limit := run.token_limit(max_new_tokens)) < 1:
         raise InputError("max_new_tokens must be at least 1.")
-
     reading = _data_options(run, data, {"text_rows": "line" if suffix == ".txt" else None} | options)
-    findings: list[Finding] = []
-    if not (records := list(_records(data, reading, findings))):
-        raise InputError(" ".join(["There are no rows to predict for.", *summarize(findings)]))
-    renderer = renderer_for(run.tokenizer, run.model.config)
-    prompts = [_prompt_ids(run, record, reading, renderer) for record in records]
-    for (file, line, _), ids in zip(records, prompts, strict=True):
-        if not ids:
-            findings.append(Finding("empty", "The prompt is empty, and so is its prediction.", file, line))
-    for warning in summarize(findings):
-        log.warning(warning)
+    output = _survey(data, reading, suffix)
+    _ = run.model, run.tokenizer  # a damaged run is refused here, and is not taken for a bad row
 
-    draft, remedy = path.with_name(f".{path.name}.tmp"), "Choose another file with out= (--out)."
+    folder = path.with_name(f".{path.name}.partial")
+    saved, draft = folder / f"{_job(run, reading, limit)}.jsonl", folder / "draft"
+    remedy = f"The answers so far are kept in {folder}. Make room, and predict again to continue."
     try:
-        with writing(path, remedy):  # only a workbook can refuse what the rows hold
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write(records if suffix == ".xlsx" else [Record("", 1, {"prediction": ""})], draft)
-        rows = _answered(run, records, prompts, limit)
-        with writing(path, remedy):
-            write(rows, draft)
-            draft.replace(path)
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-    log.info(f"Wrote {counted(len(rows), 'row')} to {path}.")
+        with locked_here(folder), writing(path, remedy):
+            answers = partial(_answers, run, data, reading, limit, saved)
+            output.added = _answer_all(answers, output.count, limit)
+            try:
+                write(output, lambda: _answered(_records(data, reading), saved), draft)
+                flush_to_disk(folder)
+                if path.exists():
+                    shutil.copymode(path, draft)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+    except _NothingAnswered:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    shutil.rmtree(folder, ignore_errors=True)
+    log.info(f"Wrote {counted(output.count, 'row')} to {path}.")
     return path

@@ -278,14 +278,16 @@ def _chat(output: TextIO, folder: str, **options: Any) -> None:
 # %% ../../nbs/api/cli/cli.ipynb #556652de
 @_command(
     "predict",
-    "answer every row of a file",
+    "answer every row of a file; after a stop, the same command continues",
     _FOLDER,
     _argument("--data", "FILE", "rows with prompts", nargs="+", required=True),
     _argument(
         "--out", "FILE", "a .csv, .tsv, .xlsx, .jsonl, .json, .parquet or .txt to write", required=True
     ),
     _switch("--overwrite", "replace that file if it exists"),
-    settings=_RUNNING | {"max_new_tokens"} | _DATA_OPTIONS - {"aligned", "translate", "preferences"},
+    settings=_RUNNING
+    | {"max_new_tokens"}
+    | _DATA_OPTIONS - {"aligned", "translate", "preferences", "group_by"},
 )
 def _predict(output: TextIO, folder: str, **options: Any) -> None:
     run = ft.load_run(folder, **_taken(options, _RUNNING))
@@ -435,5 +437,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         if is_main():
-            print("\nft-notebooks: interrupted. A run continues from its last checkpoint.", file=sys.stderr)
+            print(
+                "\nft-notebooks: interrupted. `train` and `predict` continue if you repeat them.",
+                file=sys.stderr,
+            )
         return 130

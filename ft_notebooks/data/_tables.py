@@ -13,10 +13,11 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 from itertools import chain, pairwise, zip_longest
 from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -38,6 +39,8 @@ from ft_notebooks.data.records import (
     NotData,
     Record,
     Records,
+    Table,
+    TableRow,
     flag,
     listed,
     measure,
@@ -53,7 +56,7 @@ if TYPE_CHECKING:
     from openpyxl.worksheet.worksheet import Worksheet
 
 # %% auto #0
-__all__ = ['looks_like_table', 'read_delimited', 'displayed', 'read_workbook']
+__all__ = ['MAX_SHEET_ROWS', 'looks_like_table', 'read_delimited', 'displayed', 'read_workbook']
 
 # %% ../../nbs/api/data/tables.ipynb #46ebf7c5
 _Cells: TypeAlias = list[Any]  # text, or a BadRow for a cell that cannot be used
@@ -119,15 +122,26 @@ def _refuse_rows_above(file: str, rows: dict[int, _Cells], top: int, width: int)
         )
 
 # %% ../../nbs/api/data/tables.ipynb #4b558c24
-def _as_header(cells: _Cells, plain: list[str]) -> list[str] | None:
-    """The cells' plain names, if they are the header's."""
-    first = str(cells[0]) if cells else ""
+def _repeats_header(file: str, number: int, cells: _Cells, plain: list[str]) -> bool:
+    """Whether these cells are the header again, whose plain names are `plain`."""
+    first, cells = str(cells[0]) if cells else "", cells[: len(plain)]
     if len(first) > 200 or plain_name(first) not in plain:
-        return None
+        return False
     names = [plain_name(cell) for cell in cells]
-    return names if sorted(names) == sorted(plain) and not any(map(is_sentence, cells)) else None
+    if sorted(names) != sorted(plain) or any(map(is_sentence, cells)):
+        return False
+    if names != plain:
+        raise InputError(
+            f"{file}, line {number}: the header comes again with its columns in another order, so the "
+            "rows below would be misread. Give each table a file of its own, or remove that row."
+        )
+    return True
 
 
+def _ragged(cells: _Cells, width: int, remedy: str) -> BadRow:
+    return BadRow("broken", f"The row has {len(cells)} cells but the table has {width} columns", remedy)
+
+# %% ../../nbs/api/data/tables.ipynb #c5d73fac
 def _table_records(file: str, rows: Iterator[_Numbered], options: DataOptions, remedy: str) -> Records:
     """A record for each row below the header. `remedy` is the advice for a row with too many cells."""
     start, option = _first_rows(file, rows, options), flag("header_row")
@@ -149,17 +163,53 @@ def _table_records(file: str, rows: Iterator[_Numbered], options: DataOptions, r
         if isinstance(cells, BadRow):
             yield Record(file, number, cells)
         elif _filled(cells[len(names) :]):
-            problem = f"The row has {len(cells)} cells but the table has {len(names)} columns"
-            yield Record(file, number, BadRow("broken", problem, remedy))
-        elif top and (again := _as_header(cells[: len(names)], plain)):
-            if again != plain:
-                raise InputError(
-                    f"{file}, line {number}: the header comes again with its columns in another order, so the "
-                    "rows below would be misread. Give each table a file of its own, or remove that row."
-                )
+            yield Record(file, number, _ragged(cells, len(names), remedy))
+        elif top and _repeats_header(file, number, cells, plain):
             yield Finding("skipped", "The header is repeated here, and was skipped.", file, number)
         elif any(str(cell).strip() for cell in cells):
             yield Record(file, number, dict(zip_longest(names, cells[: len(names)], fillvalue="")))
+
+# %% ../../nbs/api/data/tables.ipynb #f297238c
+class _Shown(list[Any]):
+    """Cells as their author saw them, with the values behind them and the line on which they end."""
+
+    def __init__(self, cells: _Cells, stored: Sequence[object], last_line: int) -> None:
+        super().__init__(cells)
+        self.stored, self.last_line = stored, last_line
+
+
+def _every_row(
+    file: str, read: Callable[[], Iterator[_Numbered]], options: DataOptions, table: Table, remedy: str = ""
+) -> Records:
+    """A `TableRow` for each row below the header. `read` starts on the rows anew."""
+    if not (start := [row for row in _first_rows(file, read(), options) if not isinstance(row[1], BadRow)]):
+        return
+    top, header = _header(file, start, options)
+    names, plain = _names(header, options, file), [plain_name(cell) for cell in header]
+    if options.header_row is None and start[0][0] < top:
+        _refuse_rows_above(file, dict(start), top, len(names))
+        message = f"What is above the header on line {top} is not taken for rows."
+        yield Finding("skipped", f"{message} To change that, set {flag('header_row')}.", file, start[0][0])
+    stored, header_line = (dict(start)[top].stored, dict(start)[top].last_line) if top else (header, 0)
+    headings = tuple("" if cell is None else str(cell) for cell in stored)
+    table, done = table._replace(header=headings, header_line=header_line), header_line or start[0][0] - 1
+    blank = dict.fromkeys(names, "")
+    for number, cells in read():
+        if number <= done or not (isinstance(cells, BadRow) or cells.stored):
+            continue
+        yield from (Record(file, line, TableRow(table, blank, [], line)) for line in range(done + 1, number))
+        if isinstance(cells, BadRow):
+            row = TableRow(table, cells, cells.text.split(table.separator), None)
+        else:
+            row = TableRow(
+                table, blank | dict(zip(names, cells, strict=False)), cells.stored, cells.last_line
+            )
+            if table.separator and _filled(cells[len(headings) :]):
+                row = row._replace(shown=_ragged(cells, len(headings), remedy))
+            elif top and len(names) > 1 and _repeats_header(file, number, cells, plain):
+                row = row._replace(shown=BadRow("broken", "The header is repeated here", "Delete that row."))
+        yield Record(file, number, row)
+        done = row.last_line or number
 
 # %% ../../nbs/api/data/tables.ipynb #19f188ba
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
@@ -252,46 +302,86 @@ def _are_rows(lines: list[str], separator: str, width: int, padded: bool) -> boo
     even = width > 1 and len(filled) > 1 and all(len(each) == width and all(each) for each in cells)
     return even and (padded or not any(f"{separator} " in line for line in filled))
 
+# %% ../../nbs/api/data/tables.ipynb #6f1a3b68
+_QUOTES_KEPT = "Quotes here do not enclose a cell, so on such lines they were kept as text."
+_QUOTES_DROPPED = (
+    "The quotes around a cell with a comma were taken for Excel's, and left out, here and on such lines. "
+    "If they are part of the text, save the file as xlsx or JSON."
+)
 
-def _rows(file: DataFile, separator: str, padded: bool, notes: list[Finding]) -> Iterator[_Numbered]:
+
+def _with_typed_quotes(line: str, cells: list[str], note: Callable[[str], object]) -> list[str]:
+    pieces, kept = line.rstrip("\n").split("\t"), list(cells)
+    for index, cell in enumerate(cells if len(pieces) == len(cells) else []):
+        if cell and pieces[index] == f'"{cell}"':
+            kept[index] = cell if "," in cell else pieces[index]
+            note(_QUOTES_DROPPED if "," in cell else _QUOTES_KEPT)
+    return kept
+
+# %% ../../nbs/api/data/tables.ipynb #97a1fc99
+@dataclass
+class _Dialect:
+    separator: str
+    padded: bool  # spaces around cells are layout, and not text
+    typed_quotes: bool  # quotes that a cell does not need are text
+    every_row: bool
+    notes: dict[str, Finding] = field(default_factory=dict)  # they fill as the rows are read
+
+
+def _rows(file: DataFile, dialect: _Dialect) -> Iterator[_Numbered]:
+    def note(message: str) -> None:
+        dialect.notes.setdefault(message, Finding("quotes", message, file.name, number))
+
     feed, remedy = _Feed(file), 'Write a quote inside a cell as "", with the cell in quotes.'
+    separator, padded = dialect.separator, dialect.padded
     for cells in feed.rows(separator, padded):
         (number, line), last = feed.taken[0], feed.taken[-1][0]
         lines = [text for _, text in feed.taken] if last > number else []
         tabs = line.count("\t") if separator == "\t" else 0
         swallowed_rows = lines and all(each.count("\t") == tabs for each in lines if each.strip())
         if tabs and (cells is None or swallowed_rows):
-            cells = line.rstrip("\n").split("\t") if feed.put_back() else None
-            if not notes:
-                message = "Quotes here do not enclose a cell, so on such lines they were kept as text."
-                notes.append(Finding("quotes", message, file.name, number))
+            cells, last = line.rstrip("\n").split("\t") if feed.put_back() else None, number
+            note(_QUOTES_KEPT)
         elif cells and lines and _are_rows(lines, separator, len(cells), padded):
             problem = f"A quote opens here and closes on line {last}, though those lines look like rows"
-            if len(lines) > 2:
+            if len(lines) == 2:
+                note(f"{problem}. They were read as one. {remedy}")
+            elif dialect.every_row:
+                cells = None
+            else:
                 yield number, BadRow("broken", problem, remedy)
                 continue
-            notes.append(Finding("quotes", f"{problem}. They were read as one. {remedy}", file.name, number))
-        if cells is None and lines:
-            problem = f"a quote opens a cell that is not properly closed by line {last}"
+        elif cells and dialect.typed_quotes and not lines and '"' in line:
+            cells = _with_typed_quotes(line, cells, note)
+        if cells is None and lines and not (dialect.every_row and last > number and feed.put_back()):
+            problem = f"a quote opens a cell that is not properly closed by line {feed.taken[-1][0]}"
             raise InputError(f"{file.name}, line {number}: {problem}, so rows run together. {remedy}")
         if cells is None and padded and re.search(r'" +(\W|$)', line) and line.count('"') % 2 == 0:
             cells = _split(line, separator) if len(line) < 100_000 else None  # spaces after a closing quote
         if cells is None:
-            yield number, BadRow("broken", "A quote is not closed properly", remedy)
+            yield number, BadRow("broken", "A quote is not closed properly", remedy, line.rstrip("\n"))
         elif not (number == 1 and _EXCEL_HINT.fullmatch(line)):
-            yield number, [cell.strip(" ") for cell in cells] if padded else cells
+            cells = [cell.strip(" ") for cell in cells] if padded else cells
+            yield number, _Shown(cells, cells, last)
 
-
+# %% ../../nbs/api/data/tables.ipynb #0185a88d
 def read_delimited(file: DataFile, options: DataOptions) -> Records:
     """The rows of a CSV or TSV file."""
     head = file.head()
     separator = _separator(head, options)
     header = _known_header(_cut(head, separator, options), options)
-    # Spaces around cells are layout, and not text, only if they follow the header's separators too.
-    padded = header is not None and f"{separator} " in head.split("\n")[header[0] - 1]
+    top = head.split("\n")[header[0] - 1 if header else 0]
+    padded = header is not None and f"{separator} " in top
+    all_quoted = '"' in top if header else top.startswith('"') and top.endswith('"')
+    dialect = _Dialect(separator, padded, separator == "\t" and not all_quoted, not options.needs_answers)
     remedy = f"Put quotes around text that holds {separator!r}, or set {flag('separator')}."
-    notes: list[Finding] = []  # they fill as the rows are read
-    return chain(_table_records(file.name, _rows(file, separator, padded, notes), options, remedy), notes)
+    if options.needs_answers:
+        yield from _table_records(file.name, _rows(file, dialect), options, remedy)
+    else:
+        yield from _every_row(
+            file.name, partial(_rows, file, dialect), options, Table((), 0, separator), remedy
+        )
+    yield from dialect.notes.values()
 
 # %% ../../nbs/api/data/tables.ipynb #ea95276c
 _DATE_PART = re.compile(r'"[^"]*"|\\.|am/pm|y+|m+|d+|h+|s+|.', re.IGNORECASE)
@@ -384,7 +474,7 @@ def displayed(value: object, number_format: str | None) -> str:
     return _number(value, sections) if isinstance(value, int | float) else str(value)
 
 # %% ../../nbs/api/data/tables.ipynb #b3e86a54
-_MAX_ROWS = 1_048_576
+MAX_SHEET_ROWS = 1_048_576
 _MAX_PART_SIZE = 500_000_000  # bytes, for the parts that are held in memory
 
 
@@ -419,9 +509,16 @@ def _sheet_rows(sheet: Worksheet, unread: dict[str, int]) -> Iterator[_Numbered]
     """`unread` gets each format that is not understood, with the first row that has it."""
     sheet.reset_dimensions()  # some programs write a wrong size, which would hide rows
     for number, row in enumerate(sheet.iter_rows(), 1):
-        if number > _MAX_ROWS:  # openpyxl would fill the gap before a damaged row number, one row at a time
-            raise ValueError(f"a sheet has more than Excel's {_MAX_ROWS:,} rows")
-        yield number, [_cell(cell, unread) for cell in row]
+        if (
+            number > MAX_SHEET_ROWS
+        ):  # openpyxl would fill the gap before a damaged row number, one row at a time
+            raise ValueError(f"a sheet has more than Excel's {MAX_SHEET_ROWS:,} rows")
+        stored = [
+            cell.value.replace("_x000D_", "\r") if type(cell.value) is str else cell.value for cell in row
+        ]
+        while stored and stored[-1] is None:
+            stored.pop()
+        yield number, _Shown([_cell(cell, unread) for cell in row], stored, number)
 
 # %% ../../nbs/api/data/tables.ipynb #83429534
 _DAMAGE = (zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, TypeError, ValueError, RuntimeError)
@@ -459,7 +556,13 @@ def read_workbook(file: DataFile, options: DataOptions) -> Records:
                 message = f"Read sheet {sheet.title!r}, not {listed(others)}."
                 yield Finding("skipped", f"{message} To change that, set {flag('sheet')}.", name)
             unread: dict[str, int] = {}
-            yield from _table_records(name, _sheet_rows(sheet, unread), options, "Give each column a header.")
+            if options.needs_answers:
+                yield from _table_records(
+                    name, _sheet_rows(sheet, unread), options, "Give each column a header."
+                )
+            else:
+                table = Table((), 0, sheet=sheet.title)
+                yield from _every_row(name, partial(_sheet_rows, sheet, {}), options, table)
     for code, line in unread.items():
         problem = f"Cells in the format {listed([code])} are read as their bare values"
         yield Finding("format", f"{problem}. To keep what they show, save as CSV.", name, line)

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Records', 'decoder', 'MAX_ROW_SIZE', 'MAX_DEPTH', 'BATCH_SIZE', 'Format', 'HEAD_SIZE', 'BadRow', 'Translations',
-           'Sides', 'Record', 'flag', 'listed', 'refusing', 'Number', 'too_large', 'too_deep', 'measure', 'next_batch',
-           'DataFile', 'NotData', 'open_text']
+           'Sides', 'Record', 'Table', 'TableRow', 'flag', 'listed', 'refusing', 'Number', 'too_large', 'too_deep',
+           'measure', 'next_batch', 'DataFile', 'NotData', 'open_text']
 
 # %% ../../nbs/api/data/records.ipynb #e80ae612
 import bz2
@@ -15,7 +15,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import TextIOWrapper
@@ -29,11 +29,11 @@ from ..errors import Finding, InputError
 
 # %% ../../nbs/api/data/records.ipynb #19856a0f
 class BadRow(Exception):
-    """Why one row must be dropped, and how to mend it."""
+    """Why one row must be dropped, and how to mend it. `text` is that of a row that could not be parsed."""
 
-    def __init__(self, kind: str, problem: str, remedy: str) -> None:
+    def __init__(self, kind: str, problem: str, remedy: str, text: str = "") -> None:
         super().__init__(f"{problem}, so the row was dropped. {remedy}")
-        self.kind = kind
+        self.kind, self.text = kind, text
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +60,24 @@ class Record(NamedTuple):
 
 
 Records: TypeAlias = Iterator[Record | Finding]
+
+# %% ../../nbs/api/data/records.ipynb #b7ce2900
+class Table(NamedTuple):
+    """A CSV file or a worksheet, with its header as it is stored."""
+
+    header: tuple[str, ...]
+    header_line: int  # the line on which the header ends, or 0 if there is none
+    separator: str = ""
+    sheet: str = ""
+
+
+class TableRow(NamedTuple):
+    """A row of a table to predict for."""
+
+    table: Table
+    shown: dict[str, Any] | BadRow
+    stored: Sequence[object]
+    last_line: int | None  # None if the row's quotes are broken
 
 # %% ../../nbs/api/data/records.ipynb #e85413bb
 def flag(option: str) -> str:
@@ -175,10 +193,14 @@ class DataFile:
                 yield stream
 
     @contextmanager
-    def open(self) -> Iterator[IO[str]]:
+    def open(self, newline: str | None = None) -> Iterator[IO[str]]:
         remedy = f"Save it as UTF-8, or set {flag('encoding')}."
         damage = refusing(f"{self.name} is not valid {self.encoding}", remedy, UnicodeError)
-        with self.open_bytes() as raw, damage, TextIOWrapper(raw, self.encoding, "surrogateescape") as text:
+        with (
+            self.open_bytes() as raw,
+            damage,
+            TextIOWrapper(raw, self.encoding, "surrogateescape", newline) as text,
+        ):
             yield text
 
     def head(self) -> str:
@@ -186,9 +208,9 @@ class DataFile:
         with self.open() as text:
             return text.read(HEAD_SIZE).lstrip("\ufeff")
 
-    def lines(self) -> Iterator[tuple[int, str]]:
-        """Each line with its number and its line end."""
-        with self.open() as text:
+    def lines(self, newline: str | None = None) -> Iterator[tuple[int, str]]:
+        """Each line with its number and its line end. With `newline=""`, that is the file's own."""
+        with self.open(newline) as text:
             for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
                 if len(line) > MAX_ROW_SIZE:
                     raise too_large(self.name, number)

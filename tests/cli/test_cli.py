@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from tiny import sums
 
+import ft_notebooks as ft
 from ft_notebooks.cli import main
 
 SHORT = ["--max-steps", "2", "--batch-size", "2", "--max-eval-rows", "3", "--max-new-tokens", "4"]
@@ -47,6 +48,15 @@ def test_plan_answers_in_json_whether_or_not_the_run_fits(tiny_llama, capsys):
         assert json.loads(capsys.readouterr().out)["fits"] is fits
 
 
+def test_an_argument_overrules_the_config_in_python_as_on_the_command_line(monkeypatch):
+    given = []
+    monkeypatch.setattr("ft_notebooks.pipeline.run_recipe", lambda recipe, settings: given.append(settings))
+    Path("run.toml").write_text('profile = "full"\nseed = 3', encoding="utf-8")
+    ft.train(profile="quick", config="run.toml", group_by="id")
+    assert main(["train", "lora", "--profile", "quick", "--config", "run.toml", "--group-by", "id"]) == 0
+    assert given == [{"profile": "quick", "seed": 3, "group_by": "id"}] * 2
+
+
 def test_gpu_check_is_skipped_without_a_gpu(monkeypatch, capsys):
     for backend in ("torch.cuda", "torch.backends.mps"):
         monkeypatch.setattr(f"{backend}.is_available", lambda: False)
@@ -78,6 +88,7 @@ def test_long_context_is_evaluated_with_no_training(tiny_llama, jsonl, capsys):
         (["evaluate", ".", "--eval-data", "rows.jsonl"], "run.json"),
         (["generate", "nowhere", "Hi"], "does not exist"),
         (["check", "rows.jsonl", "--chat-template", "missing.jinja"], "missing.jinja"),
+        (["check", "rows.jsonl", "--group-by", "customer"], "customer"),
         (["plan", "full", "--memory-gb", "-1"], "--memory-gb"),
         (["plan", "router", "--target-skip", "2"], "target_skip"),
         (["export", "nowhere", "--out", "model"], "does not exist"),

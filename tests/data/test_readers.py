@@ -109,6 +109,19 @@ def test_table_layouts(content, lines, findings):
     assert read(write("rows.csv", content)) == (BOTH, lines, findings)
 
 
+@pytest.mark.parametrize(
+    "content, answer, findings",
+    [
+        ('source\ttarget\na\t"Stop!"\n', '"Stop!"', [("quotes", 2)]),
+        ('source\ttarget\na\t"Stop, thief!"\n', "Stop, thief!", [("quotes", 2)]),
+        ('source\ttarget\na\t"""Stop!"""\n', '"Stop!"', []),
+        ('"source"\t"target"\n"a"\t"Stop!"\n', "Stop!", []),
+    ],
+)
+def test_a_tsv_keeps_the_quotes_that_no_program_added(content, answer, findings):
+    assert read(write("rows.tsv", content)) == ([("a", answer)], [2], findings)
+
+
 def test_quotes_in_an_unquoted_tsv_do_not_swallow_rows():
     rows = [('"It is late', "Il est tard"), ('so go."', "alors pars."), ('"No," he said', '"Non'), ("a", "b")]
     content = "source\ttarget\n" + "".join("\t".join(row) + "\n" for row in rows)
