@@ -23,6 +23,7 @@ from ft_notebooks.cli import main
 from ft_notebooks.errors import InputError
 from ft_notebooks.generation import Generation
 from ft_notebooks.recipes import lora
+from ft_notebooks.runs import load_run
 
 SUFFIXES = ["csv", "tsv", "jsonl", "json", "xlsx", "parquet"]
 SHORT = {"max_steps": 1, "max_new_tokens": 2, "prompted": False, "device": "cpu"}
@@ -35,7 +36,7 @@ def run(tiny_llama, tmp_path_factory):
 
 @pytest.fixture
 def asked(run, monkeypatch):
-    """The model says back what it is asked, and this lists it. A KeyboardInterrupt in the list is raised later."""
+    """What the model was asked, which it says back. With KeyboardInterrupt here, it stops at the second batch."""
     prompts = []
 
     def say_back(model, tokenizer, batch, *_, **__):
@@ -114,7 +115,9 @@ def test_a_workbook_keeps_its_title_blank_rows_chart_and_computed_values(run, as
     assert [row[3] for row in rows[:7]] == [None, None, "prediction", "=11", None, None, "<a> & b"]
     assert rows[3][1] == "=11" and "#N/A" in rows[5][4] and cells(out)["Sheet", "D4"][1] == "s"
     with zipfile.ZipFile("in.xlsx") as old, zipfile.ZipFile(out) as new:
-        assert [name for name in old.namelist() if old.read(name) != new.read(name)] == ["xl/worksheets/sheet1.xml"]
+        assert [name for name in old.namelist() if old.read(name) != new.read(name)] == [
+            "xl/worksheets/sheet1.xml"
+        ]
 
 
 def test_other_formats_get_a_workbooks_true_values(run, asked):
@@ -123,7 +126,15 @@ def test_other_formats_get_a_workbooks_true_values(run, asked):
     assert first[2:9] == ["1234.5678", "2031-03-04 10:30:00", "0.12345", "true", "unnamed", "n1", "n2"]
     header, first, _ = table(run.predict(CASES / "typed.xlsx", "out.parquet"))
     assert header[6:9] == ["column 7", "note", "note 9"]
-    assert first[2:9] == [1234.5678, datetime.datetime(2031, 3, 4, 10, 30), 0.12345, True, "unnamed", "n1", "n2"]
+    assert first[2:9] == [
+        1234.5678,
+        datetime.datetime(2031, 3, 4, 10, 30),
+        0.12345,
+        True,
+        "unnamed",
+        "n1",
+        "n2",
+    ]
     assert table(run.predict(CASES / "error_cell.xlsx", "out.jsonl"))[1] == ["de 5 geld", "#N/A", "de 5 geld"]
 
 
@@ -131,12 +142,20 @@ def test_parquet_keeps_its_types(run, asked):
     columns = {"prompt": ["a"], "small": pa.array([0.1], pa.float32()), "price": [Decimal("1.50")]}
     pq.write_table(own := pa.table(columns | {"day": [datetime.date(2031, 3, 4)]}), "in.parquet")
     assert pq.read_table(run.predict("in.parquet", "out.parquet")) == own.append_column("prediction", [["a"]])
-    assert table(run.predict("in.parquet", "out.xlsx"))[1] == ["a", 0.1, 1.5, datetime.datetime(2031, 3, 4), "a"]
+    assert table(run.predict("in.parquet", "out.xlsx"))[1] == [
+        "a",
+        0.1,
+        1.5,
+        datetime.datetime(2031, 3, 4),
+        "a",
+    ]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_every_row_and_column_comes_back(run, asked, suffix):
-    assert table(run.predict(CASES / "repeated_column.csv", f"a.{suffix}"))[1:] == [["geld", "a", "b", "geld"]]
+    assert table(run.predict(CASES / "repeated_column.csv", f"a.{suffix}"))[1:] == [
+        ["geld", "a", "b", "geld"]
+    ]
     expected = [["prompt", "prediction"], ["de 5 geld"] * 2, ["", ""], ["de 5 auto"] * 2]
     assert table(run.predict(CASES / "blank_prompt.csv", f"b.{suffix}")) == expected
     assert table(run.predict(write("in.csv", "prompt\nde 5 geld\n\nde 5 auto\n"), f"c.{suffix}")) == expected
@@ -150,7 +169,11 @@ def test_every_row_and_column_comes_back(run, asked, suffix):
             '\ufeffMarch\r\n\r\n"id";prompt;\r\n007;a;"x\r\ny"\r\n\r\n;;\r\n=1;b',
             '\ufeffMarch\r\n\r\n"id";prompt;;prediction\r\n007;a;"x\r\ny";a\r\n\r\n;;;\r\n=1;b;;b\n',
         ),
-        ("in.tsv", 'prompt\tsaid\na\t"Stop!"\nb\t"Go\n\n', 'prompt\tsaid\tprediction\na\t"Stop!"\ta\nb\t"Go\tb\n\n'),
+        (
+            "in.tsv",
+            'prompt\tsaid\na\t"Stop!"\nb\t"Go\n\n',
+            'prompt\tsaid\tprediction\na\t"Stop!"\ta\nb\t"Go\tb\n\n',
+        ),
         ("in.txt", "\na\n\n    b  c\n\n\n", "\na\n\n    b  c\n\n\n"),
     ],
 )
@@ -217,16 +240,22 @@ def test_it_continues_after_a_stop_even_in_the_middle_of_a_line(run, asked, out)
     assert found == LINES
 
 
-def test_it_never_continues_from_other_answers(run, asked, tiny_llama):
+def test_it_never_continues_from_other_answers(run, asked):
     write("in.txt", "\n".join(LINES))
-    other = lora.train(sums(8), model=tiny_llama, out="other", seed=5, **SHORT)
-    for number, (second, options) in enumerate([(other, {}), (run, {"system": "Hi"}), (run, {"max_new_tokens": 3})]):
+    for number, options in enumerate([{"system": "Hi"}, {"max_new_tokens": 3}]):
         stop(run, asked, "in.txt", f"{number}.txt")
-        second.predict("in.txt", f"{number}.txt", **options)
+        run.predict("in.txt", f"{number}.txt", **options)
         assert asked == LINES
+    copy = load_run(shutil.copytree(run.folder, "copy"))
+    stop(copy, asked, "in.txt", "copy.txt")
+    write("copy/model/generation_config.json", '{"suppress_tokens": [7]}')
+    copy.predict("in.txt", "copy.txt")
+    assert asked == LINES
     stop(run, asked, "in.txt", "out.txt")
     changed = [*LINES[:50], "row 05", *LINES[51:]]
-    assert run.predict(write("in.txt", "\n".join(changed)), "out.txt").read_text("utf-8").splitlines() == changed
+    assert (
+        run.predict(write("in.txt", "\n".join(changed)), "out.txt").read_text("utf-8").splitlines() == changed
+    )
 
 
 @contextmanager
@@ -241,7 +270,9 @@ def full_disk(size):
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("source, out", [(CASES / "typed.xlsx", "xlsx"), *(("in.csv", each) for each in SUFFIXES)])
+@pytest.mark.parametrize(
+    "source, out", [(CASES / "typed.xlsx", "xlsx"), *(("in.csv", each) for each in SUFFIXES)]
+)
 def test_a_full_disk_gets_one_message_and_loses_no_answer(run, asked, source, out):
     noise = " ".join(str(number**7 % 99991) for number in range(3000))
     write("in.csv", f"prompt,note\na,{noise}\nb,\n")
@@ -251,9 +282,9 @@ def test_a_full_disk_gets_one_message_and_loses_no_answer(run, asked, source, ou
 
 
 def test_memory_does_not_grow_with_the_file(run, asked, monkeypatch):
-    monkeypatch.setattr("ft_notebooks.data.records.BATCH_SIZE", 1_000_000)
+    monkeypatch.setattr("ft_notebooks.data.records.BATCH_SIZE", 300_000)
     with gzip.open("in.jsonl.gz", "wt", compresslevel=1) as file:
-        file.writelines([json.dumps({"prompt": "a", "note": "x" * 400_000}) + "\n"] * 80)
+        file.writelines([json.dumps({"prompt": "a", "note": "x" * 200_000}) + "\n"] * 50)
     run.predict([{"prompt": "a"}], "loaded.txt")
     tracemalloc.start()
     size = run.predict("in.jsonl.gz", "out.jsonl").stat().st_size

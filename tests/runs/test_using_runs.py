@@ -1,12 +1,9 @@
 """A finished run asks as it was trained, wherever it is used: generate, stream, chat, predict, compare and export."""
 
-import csv
 import io
 import json
 from pathlib import Path
 
-import openpyxl
-import pyarrow.parquet as pq
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from tiny import CHATML, chat, save_tiny_model, sums
@@ -107,7 +104,7 @@ def test_a_run_of_several_language_pairs_uses_each_rows_own_and_asks_for_one(bas
     ]
     Path("in.txt").write_text("Word\n", encoding="utf-8")
     written = load_run(run.folder, target_language="nl").predict("in.txt", "out.txt", max_new_tokens=6)
-    assert written.read_text(encoding="utf-8") == " ".join(dutch.split()) + "\n"
+    assert written.read_text(encoding="utf-8") == " ".join(dutch.splitlines()) + "\n"
     lines = predict_file(run, jsonl(rows[8:]), "out.jsonl", max_new_tokens=6).read_bytes().splitlines()
     assert [json.loads(line)["prediction"] for line in lines] == [
         each["output"] for each in run.evaluation().samples
@@ -173,77 +170,6 @@ def test_a_notebook_shows_a_chats_answer_once(run, capsys):
     finally:
         shell.restore_sys_module_state()
         InteractiveShell.clear_instance()
-
-
-def read_back(path):
-    if path.suffix == ".xlsx":
-        header, *rows = openpyxl.load_workbook(path).active.iter_rows()
-        assert all(cell.data_type != "f" for row in rows for cell in row)
-        return [
-            {
-                name.value: openpyxl.utils.escape.unescape(cell.value or "")
-                for name, cell in zip(header, row, strict=True)
-            }
-            for row in rows
-        ]
-    if path.suffix == ".parquet":
-        return pq.read_table(path).to_pylist()
-    with path.open(encoding="utf-8", newline="") as file:
-        if path.suffix in (".csv", ".tsv"):
-            return list(csv.DictReader(file, delimiter="," if path.suffix == ".csv" else "\t"))
-        return json.load(file) if path.suffix == ".json" else list(map(json.loads, file))
-
-
-@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "json", "xlsx", "parquet"])
-def test_predict_writes_every_row_in_order(run, suffix, capsys):
-    rows = [{"id": f"00{n}", "Question": prompt} for n, prompt in enumerate([*PROMPTS, "", PROMPTS[0]])]
-    with open("in.csv", "w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([["id", "Question"], *(row.values() for row in rows)])
-    assert (
-        main(
-            [
-                "predict",
-                str(run.folder),
-                "--data",
-                "in.csv",
-                "--out",
-                f"out.{suffix}",
-                "--max-new-tokens",
-                "6",
-            ]
-        )
-        == 0
-    )
-    answers = [row["Question"] and asked(run, row["Question"], system=SYSTEM) for row in rows]
-    assert read_back(Path(f"out.{suffix}")) == [
-        row | {"prediction": a} for row, a in zip(rows, answers, strict=True)
-    ]
-    assert "in.csv, line 6" in capsys.readouterr().err
-
-
-def test_predict_answers_a_conversations_last_question_and_keeps_values(run, jsonl):
-    rows = [chat("a", "b", "c") | {"n": 1.5}, chat("a", "b", "c", "its answer") | {"n": [2, None]}]
-    written = read_back(predict_file(run, jsonl(rows), "out.jsonl", max_new_tokens=6))
-    assert written == [row | {"prediction": asked(run, "a", "b", "c", system=SYSTEM)} for row in rows]
-
-
-@pytest.mark.parametrize(
-    ("text", "out", "message"),
-    [
-        ('{"vraag": "a"}', "out.csv", "no prompt was recognised among the columns 'vraag'"),
-        ('{"prompt": "a"}\n{"id": 2}', "out.csv", "in.jsonl, line 2: no prompt"),
-        ('{"prompt": "a"}\n{"prompt": \n{"prompt": "b"}', "out.csv", "in.jsonl, line 2"),
-        ('{"prompt": "a", "prediction": "b"}', "out.csv", "prediction already"),
-        ('{"prompt": "a"}', "out.doc", "must end in"),
-        ('{"prompt": "a"}', "in.jsonl", "exists already"),
-        ('{"prompt": "a"}', "in.jsonl/out.csv", "Cannot write"),
-    ],
-)
-def test_predict_refuses_bad_input_and_writes_nothing(run, text, out, message):
-    Path("in.jsonl").write_text(text, encoding="utf-8")
-    with pytest.raises(InputError, match=message):
-        predict_file(run, "in.jsonl", out)
-    assert [path.name for path in Path().iterdir()] == ["in.jsonl"]
 
 
 def test_compare_pairs_the_rows_that_two_runs_share(run, base, capsys):
