@@ -17,8 +17,8 @@ from datasets import Dataset, Features, List, Value
 
 from .. import templates
 from .report import DataReport
-from ..data import DataSource, LoadedData, StoredRow, iter_rows, read_data, store_batches
-from ..data.columns import HoldsPreferences
+from ..data import DataSource, LoadedData, StoredRow, iter_rows, read_splits, store_batches
+from ..data.columns import HoldsPreferences, column_for
 from ..data.conversations import Turn
 from ..data.splitting import find_overlap
 from ..errors import Finding, InputError
@@ -293,6 +293,12 @@ class Checker:
         return [renderer.render_row(row, settings.max_length, settings.max_target_length) for row in chunk]
 
 # %% ../../nbs/api/checks/checks.ipynb #a0b47798
+def _hides_pairs(loaded: LoadedData) -> bool:
+    """Whether rejected answers stand beside conversations that end on the chosen ones, or on no answer."""
+    unused = [column for each in loaded.columns for column in each["unused"]]
+    return bool(column_for("rejected", unused)) and not (len(loaded.rows) and column_for("chosen", unused))
+
+
 def check_data(
     data: DataSource, *, tokenizer: PreTrainedTokenizerBase | None = None, **settings: object
 ) -> DataReport:
@@ -303,11 +309,14 @@ def check_data(
     if tokenizer is not None:
         settings.setdefault("model", tokenizer.name_or_path)
     chosen = Settings().replace(**settings)
-    try:
-        loaded = read_data(data, chosen)
-    except HoldsPreferences:
-        loaded = read_data(data, chosen := chosen.replace(preferences=True))
-    held_out = None if chosen.eval_data is None else read_data(chosen.eval_data, chosen)
+    loaded = held_out = None
+    with suppress(HoldsPreferences):
+        loaded, held_out = read_splits(data, chosen.eval_data, chosen)
+    if loaded is None or not chosen.columns and _hides_pairs(loaded):
+        chosen = chosen.replace(preferences=True)
+        loaded, held_out = read_splits(data, chosen.eval_data, chosen)
+    if loaded is None:
+        raise InputError("There is no data. Give a file, a folder or a list of rows.")
     checker = Checker(chosen, tokenizer)
     report = checker.check(loaded)
     if held_out:

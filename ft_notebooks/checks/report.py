@@ -14,7 +14,7 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from ..data.columns import ColumnsTaken, columns_in_words
+from ..data.unused import ColumnsTaken, columns_in_words
 from ..errors import Finding
 from ..runtime.messages import counted, summarize
 from ft_notebooks.viewer import (

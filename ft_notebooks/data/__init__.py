@@ -25,11 +25,12 @@ from datasets import Dataset, DatasetInfo, Features, Json, List, Value
 from datasets.table import MemoryMappedTable
 
 from ._formats import arrow_batches
-from .columns import ColumnsTaken, chosen_language
+from .columns import chosen_language
 from .conversations import Turn
 from .records import Record, next_batch, refusing
 from .shapes import Row, ask_translation, shape_rows
 from .sources import SAMPLES, open_sources
+from .unused import ColumnsTaken
 from ..errors import Finding, InputError
 from ..runtime.messages import log, summarize
 from ..settings import DataOptions
@@ -150,25 +151,44 @@ class LoadedData:
     findings: list[Finding]
     rows_read: int
     columns: list[ColumnsTaken] = field(default_factory=list)  # each file's `used` and `unused` columns
+    languages: tuple[str, str] | None = None  # the source and target, if all translations have the same
 
 
-def read_data(data: DataSource, options: DataOptions | None = None) -> LoadedData:
-    """Read `data` without printing. A bad row becomes a finding; an unusable file raises InputError."""
-    settled = options or DataOptions()
+def _read(
+    data: DataSource, options: DataOptions, held_out: bool = False, languages: tuple[str, str] | None = None
+) -> LoadedData:
+    pairs: set[tuple[str, str]] = set()
     findings: list[Finding] = []
     columns: list[ColumnsTaken] = []
     rows_read = 0
 
     def usable() -> Iterator[tuple[Record, Row]]:
         nonlocal rows_read
-        for records in open_sources(data, settled):
-            for record, row in shape_rows(records, settled, findings, columns):
+        for records in open_sources(data, options):
+            for record, row in shape_rows(records, options, findings, columns, held_out, languages):
                 rows_read += 1
                 if row is not None:
+                    if row.languages:
+                        pairs.add((row.languages[0], row.languages[1]))
                     yield record, row
 
     rows = store(usable())
-    return LoadedData(rows, findings, rows_read, columns)
+    return LoadedData(rows, findings, rows_read, columns, pairs.pop() if len(pairs) == 1 else None)
+
+
+def read_data(data: DataSource, options: DataOptions | None = None) -> LoadedData:
+    """Read `data` without printing. A bad row becomes a finding; an unusable file raises InputError."""
+    return _read(data, options or DataOptions())
+
+# %% ../../nbs/api/data/data.ipynb #982e1e9e
+def read_splits(
+    data: DataSource | None, eval_data: DataSource | None, options: DataOptions
+) -> tuple[LoadedData | None, LoadedData | None]:
+    """The training rows and the held-out ones, of those that are given."""
+    train = None if data is None else read_data(data, options)
+    if eval_data is None:
+        return train, None
+    return train, _read(eval_data, options, held_out=True, languages=train.languages if train else None)
 
 # %% ../../nbs/api/data/data.ipynb #6005aac8
 def load_data(data: DataSource, **options: object) -> Dataset:

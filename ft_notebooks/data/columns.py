@@ -4,25 +4,25 @@
 
 # %% auto #0
 __all__ = ['DEFAULT_LANGUAGES', 'BOTH_FLAGS', 'FORM_COLUMNS', 'language_name', 'is_language', 'same_language', 'chosen_language',
-           'chosen_languages', 'direction', 'plain_name', 'is_untrained', 'Layout', 'Ambiguous', 'HoldsPreferences',
-           'find_layout', 'is_sentence', 'is_header', 'unknown_columns', 'FileLayouts', 'unused_columns',
-           'ColumnsTaken', 'columns_taken', 'columns_in_words']
+           'chosen_languages', 'direction', 'plain_name', 'is_answer_column', 'is_mark', 'is_untrained', 'Layout',
+           'Ambiguous', 'HoldsPreferences', 'column_for', 'find_layout', 'is_sentence', 'is_header', 'unknown_columns',
+           'FileLayouts']
 
 # %% ../../nbs/api/data/columns.ipynb #9dcb4ab1
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import chain, product
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from babel import Locale
 from babel.core import get_global
 
 from .records import BadRow, flag, listed
-from ..errors import Finding, InputError
+from ..errors import InputError
 from ..settings import ANSWER_ROLES, DataOptions
 
 # %% ../../nbs/api/data/columns.ipynb #2daadd2d
@@ -127,8 +127,14 @@ _EXTRAS = {
     "references": ("references",),
     "source_language": ("source_language", "source_lang", "src_lang"),
     "target_language": ("target_language", "target_lang", "tgt_lang"),
-    "chosen": ("chosen", "chosen_response", "preferred"),
-    "rejected": ("rejected", "rejected_response", "dispreferred"),
+    "chosen": ("chosen", "chosen_response", "preferred", "preferred_output"),
+    "rejected": (
+        "rejected",
+        "rejected_response",
+        "rejected_messages",
+        "dispreferred",
+        "non_preferred_output",
+    ),
 }
 _KNOWN = {*_CONVERSATIONS, *_PROMPTS, *_WEAK_PROMPTS, *_ANSWERS, *(n for ns in _EXTRAS.values() for n in ns)}
 
@@ -144,6 +150,11 @@ def _meaning(column: str) -> str:
     shorter = (name.removesuffix(ending).rstrip("_") for ending in ("", "s", "text", "_sentence"))
     return next((form for form in shorter if form in _KNOWN), name)
 
+
+def is_answer_column(column: str) -> bool:
+    """Whether this name means an answer."""
+    return _meaning(column) in _ANSWERS
+
 # %% ../../nbs/api/data/columns.ipynb #51d9d27b
 _WEIGHTS = {
     *("weight", "loss_weight", "sample_weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "mask"),
@@ -152,6 +163,11 @@ _WEIGHTS = {
 _MARKS = _WEIGHTS | {"label", "kto_tag", "desirable", "thumbs_up", "masked"}
 _BAD = {"false", "bad", "rejected", "undesirable", "thumbs_down"}
 _name = lru_cache(1024)(plain_name)  # every row has the same few keys
+
+
+def is_mark(column: object) -> bool:
+    """Whether a key or column of this name says what is to be trained."""
+    return _name(column) in _MARKS
 
 
 def _weight(value: object) -> float | None:
@@ -168,13 +184,15 @@ def is_untrained(cells: Mapping[str, object], what: str, notes: list[tuple[str, 
             continue
         if isinstance(value, list) and name in _WEIGHTS:
             if any(_weight(each) == 0 for each in value):
-                raise BadRow("broken", f"{what} has a list under {key!r}", "Give each answer its own weight.")
+                raise BadRow(
+                    "broken", f"{what}'s list {key!r} does not fit its turns", "Give each answer a weight."
+                )
             continue
         word, weight = plain_name(value), _weight(value)
         if name == "mask" and word in ("true", "false"):
             problem = f"{what} has mask {word}, which tools read in opposite ways"
             raise BadRow("broken", problem, "Write weight 1 to train it, or weight 0.")
-        is_bad = word in _BAD or weight == 0 and name != "label"
+        is_bad = word in _BAD or weight is not None and weight <= 0 and name != "label"
         if weight if name == "masked" else is_bad:
             return True
         if name == "label" and weight == 0:
@@ -202,16 +220,20 @@ class Ambiguous(InputError):
 class HoldsPreferences(InputError):
     """The rows are preference pairs, and were not asked for as such."""
 
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, chosen: str | None = None) -> None:
         super().__init__(
             f"{file} holds a chosen and a rejected answer for each prompt. Train on both with the preference recipe, "
-            f"or on one by naming it in {flag('columns')}, such as completion=chosen."
+            f"or on one by naming it in {flag('columns')}, such as completion={chosen or 'chosen'}."
         )
 
 
-def _holds_preferences(columns: Iterable[str]) -> bool:
-    meanings = {_meaning(column) for column in columns}
-    return all(meanings.intersection(_EXTRAS[role]) for role in ("chosen", "rejected"))
+def column_for(role: str, columns: Iterable[str]) -> str | None:
+    """The first of the columns whose name stands for a role such as "chosen"."""
+    return next((column for column in columns if _meaning(column) in _EXTRAS[role]), None)
+
+
+def _holds_preferences(columns: Sequence[str]) -> bool:
+    return all(column_for(role, columns) for role in ("chosen", "rejected"))
 
 
 def _only(candidates: Sequence[str], role: str, file: str) -> str | None:
@@ -257,7 +279,8 @@ class _Columns:
 
     def sides(self) -> tuple[str | None, str | None]:
         """The prompt's column and the answer's."""
-        prompts, answers = self.prompts(), self.candidates(ANSWER_ROLES, _ANSWERS, ["label"])
+        labels = ["label"] if "input_ids" in self.free else ["label", "labels"]  # or they are tokens
+        prompts, answers = self.prompts(), self.candidates(ANSWER_ROLES, _ANSWERS, labels)
         if not prompts or not answers:
             return None, None
         usual = [two for two in product(prompts, answers) if tuple(map(self.free.get, two)) in _USUAL_PAIRS]
@@ -290,7 +313,14 @@ def find_layout(columns: Sequence[str], options: DataOptions, file: str) -> Layo
     named, chats = row.named, row.candidates(["messages"], _CONVERSATIONS)
     if len(named) < len(options.columns or {}):
         return None
-    if options.preferences and len(answers := row.with_extras({}, "chosen", "rejected")) == 2:
+    answers = row.with_extras({}, "chosen", "rejected") if options.preferences else {}
+    if answers.keys() == {"rejected"}:
+        # As in ms-swift: an ordinary row, whose own answer is the chosen one.
+        if chats and not named.keys() & set(ANSWER_ROLES):
+            return Layout("preference", row.with_extras({"chosen": chats[0]} | answers, "system", "tools"))
+        if own := row.sides()[1]:
+            answers = {"chosen": own} | answers
+    if len(answers) == 2:
         # Beside whole conversations, `source` as often says where they came from.
         asked = [column for column in row.prompts() if row.free.get(column) not in ("source", "src")]
         if prompt := _only(chats if "messages" in named else asked or chats, "prompt", file):
@@ -345,7 +375,7 @@ def unknown_columns(columns: Sequence[str], options: DataOptions, file: str) -> 
         remedy = f"Name it with {option}, such as prompt=NAME or messages=NAME."
         return InputError(f"{file}: no prompt was recognised among the columns {found}. {remedy}")
     if _holds_preferences(columns) and not options.preferences:
-        return HoldsPreferences(file)
+        return HoldsPreferences(file, column_for("chosen", columns))
     return InputError(
         f"{file}: no prompt and answer were recognised among the columns {found}. Name them with "
         f"{option}, such as prompt=NAME completion=NAME, or messages=NAME, or text=NAME. "
@@ -377,12 +407,18 @@ class FileLayouts:
             return column
         if self.main and self.main.shape == "form" and any(row.get("group") for row in self.rows):
             return "group"
-        if name and self.options.needs_answers:
-            found = f"Its columns are {listed(columns)}" if columns else "Its rows have no named columns"
-            raise InputError(
-                f"{self.file} has no column {listed([name])}. {found}. Check {flag('group_by')}."
-            )
         return None
+
+    @cached_property
+    def label_lists(self) -> str | None:
+        """The answers' column, if it holds lists of labels. Under `answers`, a list may be alternatives."""
+        column = self.main.roles.get("completion") if self.main else None
+        if not column or is_answer_column(column):
+            return None
+        lists = [row[column] for row in self.rows if isinstance(row.get(column), list)]
+        if any(isinstance(item, dict) for cell in lists for item in cell):  # turns, parts or objects
+            return None
+        return column if any(len(cell) != 1 or not isinstance(cell[0], str) for cell in lists) else None
 
     def spare(self, row: dict[str, Any], layout: Layout) -> dict[str, Any]:
         """The row's cells that play no role."""
@@ -410,72 +446,3 @@ class FileLayouts:
             return self.main
         problem = f"The row's columns ({listed(row) or 'none'}) are not those of the other rows"
         raise BadRow("unknown_columns", problem, "Rename them.")
-
-# %% ../../nbs/api/data/columns.ipynb #ded904e4
-_IDENTIFIER = re.compile(r"(.*_)?(id|idx|uuid|hash|index)|unnamed_\d+")
-_METADATA = re.compile(
-    r"(.*_)?(url|uri|link|title|source|author|date|time|timestamp|created|lang|language|licen[sc]e|meta|metadata"
-    r"|file|filename|path|name|domain|split|subset|dump|version)"
-)
-
-
-def unused_columns(layouts: FileLayouts) -> Iterator[Finding]:
-    """Say which columns hold text that will not be trained."""
-    unused: dict[str, None] = {}
-    main, option = layouts.main, flag("columns")
-    for row in () if layouts.options.columns else layouts.rows:
-        if not (layout := layouts.own(row)):
-            continue
-        for column, cell in layouts.spare(row, layout).items():
-            name = plain_name(column)
-            if layout.shape != "text" and (name in _MARKS or _METADATA.fullmatch(name)):
-                if _meaning(column) not in (*_PROMPTS, *_WEAK_PROMPTS, *_ANSWERS):
-                    continue
-            elif _IDENTIFIER.fullmatch(name):
-                continue
-            is_text = type(cell) in (str, list, dict) and re.search(r"[^\W\d_]", str(cell))
-            if is_text and main and main.shape == "text" and not _METADATA.fullmatch(name):
-                raise InputError(
-                    f"{layouts.file} has text in both {main.roles['text']!r} and {listed([column])}. Set {option}: "
-                    "prompt=NAME completion=NAME if one answers the other, or text=NAME to train on one alone."
-                )
-            if is_text or (layout.shape == "text" and cell is not None):
-                unused[column] = None
-    if unused:
-        message = f"Not used for training: {listed(unused)}. To give a column a role, set {option}."
-        yield Finding("ignored", message, layouts.file)
-
-# %% ../../nbs/api/data/columns.ipynb #cad002fb
-class ColumnsTaken(TypedDict):
-    """The column that plays each role in a file, and the columns that play none."""
-
-    file: str
-    used: dict[str, str]
-    unused: list[str]
-
-
-def columns_taken(layouts: FileLayouts) -> Iterator[ColumnsTaken]:
-    """Each way in which a file's rows are read."""
-    if not layouts.main or layouts.main.shape == "form":
-        return
-    found = {tuple(own.roles.items()): own for own in map(layouts.own, layouts.rows) if own}
-    roles = [own.roles for own in found.values() if layouts.stands_alone(own)] or [layouts.main.roles]
-    # A row that lacks a cell still goes by the columns of the others.
-    merged = [own for own in roles if not any(own.items() < other.items() for other in roles)]
-    if layouts.group:
-        merged = [own | {"group": layouts.group} for own in merged]
-    spare = [str(column) for column in layouts.columns if not any(column in own.values() for own in merged)]
-    unused = [column for column in spare if _name(column) not in _MARKS]
-    marks = {f"mark {n}": column for n, column in enumerate((c for c in spare if _name(c) in _MARKS), 1)}
-    yield from (ColumnsTaken(file=layouts.file, used=own | marks, unused=unused) for own in merged)
-
-
-def columns_in_words(columns: Sequence[ColumnsTaken]) -> Iterator[str]:
-    """A line for each way in which files were read."""
-    files: dict[str, list[str]] = {}
-    for each in columns:
-        used = ", ".join(f"{role} = {listed([column])}" for role, column in each["used"].items())
-        unused = f" Not used: {listed(each['unused'])}." if each["unused"] else ""
-        files.setdefault(f"{used}.{unused}", []).append(each["file"])
-    for words, (first, *others) in files.items():
-        yield f"Columns of {first}{f' and {len(others):,} more' if others else ''}: {words}"

@@ -8,26 +8,26 @@ __all__ = ['Row', 'cell_of', 'side_of', 'chat_of', 'pair_of', 'ask_translation',
 # %% ../../nbs/api/data/shapes.ipynb #6f88e27a
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from ft_notebooks.data.columns import (
     BOTH_FLAGS,
-    DEFAULT_LANGUAGES,
-    ColumnsTaken,
     FileLayouts,
     HoldsPreferences,
     Layout,
     chosen_languages,
-    columns_taken,
     direction,
+    is_answer_column,
+    is_language,
+    is_mark,
     is_untrained,
     language_name,
+    plain_name,
     same_language,
     unknown_columns,
-    unused_columns,
 )
 from ft_notebooks.data.conversations import (
     Notes,
@@ -37,13 +37,26 @@ from ft_notebooks.data.conversations import (
     content_text,
     conversation,
     is_turn,
+    json_answer,
     parsed,
     required_text,
     role_of,
     tool_schemas,
     turns_of,
 )
-from .records import BadRow, Record, Records, Sides, Translations, flag, measure, next_batch
+from .languages import FileLanguages
+from ft_notebooks.data.records import (
+    BadRow,
+    Record,
+    Records,
+    Sides,
+    Translations,
+    flag,
+    listed,
+    measure,
+    next_batch,
+)
+from .unused import ColumnsTaken, columns_taken, unused_columns
 from ..errors import Finding, InputError
 from ..settings import DataOptions
 
@@ -118,6 +131,9 @@ def _exchange(prompt: str, answer: str) -> list[Turn]:
 
 
 def _prompt(row: _Cells, layout: Layout) -> str:
+    items = cell_of(row, layout, "context")
+    if isinstance(items, list) and all(isinstance(item, str) for item in items):  # passages, or choices
+        row = row | {layout.roles["context"]: "\n".join(items)}
     context = side_of(row, layout, "context", required=False)
     return "\n\n".join(filter(None, [side_of(row, layout, "prompt", required=not context), context]))
 
@@ -133,6 +149,10 @@ def _history(value: object) -> list[object]:
 def pair_of(row: _Cells, layout: Layout, notes: Notes) -> Row:
     """A row that holds a prompt and its answer."""
     prompt, answer = cell_of(row, layout, "prompt"), cell_of(row, layout, "completion")
+    tools = cell_of(row, layout, "tools")
+    request = parsed(prompt) if _as_turns(answer) or _stored_turns(answer) else prompt
+    if isinstance(request, dict) and "messages" in request:  # a request to OpenAI's API
+        prompt, tools = request["messages"], request.get("tools") or tools
     asked, answered = _as_turns(prompt), _as_turns(answer)
     # A JSON text may also be what is asked about, or what is to be written. It is turns where both sides fit.
     if (stored := _stored_turns(prompt)) and (answered or _stored_turns(answer) or _is_question(stored[-1])):
@@ -145,7 +165,7 @@ def pair_of(row: _Cells, layout: Layout, notes: Notes) -> Row:
         required_text(turn["content"], what)
     asked = list(map(_as_context, asked)) if asked else [{"role": "user", "content": _prompt(row, layout)}]
     turns = _system(row, layout) + _history(cell_of(row, layout, "history")) + asked + answered
-    return Row(conversation(turns, notes), tool_schemas(cell_of(row, layout, "tools")))
+    return Row(conversation(turns, notes), tool_schemas(tools))
 
 # %% ../../nbs/api/data/shapes.ipynb #c39fb76a
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -190,6 +210,8 @@ def _preference(row: _Cells, layout: Layout, notes: Notes) -> Row:
     if "prompt" not in layout.roles and not any(_side_turns(row.get(column), layout) for column in columns):
         texts = _common_prefix(side_of(row, layout, "chosen"), side_of(row, layout, "rejected"))
         row = row | dict(zip(("prompt", *columns), texts, strict=True))
+    if "prompt" not in layout.roles and len(turns := _side_turns(row.get(columns[0]), layout) or []) > 1:
+        row = row | {"prompt": turns[:-1]}  # for a rejected side that is only an answer
     chosen, rejected = (_one_side(row, layout, role, notes) for role in ("chosen", "rejected"))
     notes[:] = dict.fromkeys(notes)  # the prompt was read twice
     (*prompt, answer), (*again, other) = chosen.messages or [], rejected.messages or []
@@ -224,50 +246,65 @@ _LANGUAGE_ROLES = ("source_language", "target_language")
 
 
 class _Translator:
-    """Makes one file's translation rows. `units` are the first that hold their texts by language."""
+    """Makes one file's translation rows. `values` are its first records, `training` the training file's pair."""
 
-    def __init__(self, file: str, units: list[Translations], options: DataOptions) -> None:
-        self.file, self.units, self.options, self.chosen = file, units, options, chosen_languages(options)
-        self.languages: tuple[str, str] | None = None
-        self.assumed: list[str] = []  # the first sources that were taken for Ukrainian unasked
+    def __init__(self, layouts: FileLayouts, values: list[object], training: tuple[str, str] | None) -> None:
+        self.file, self.options, self.training = layouts.file, layouts.options, training
+        self.chosen = chosen_languages(self.options)
+        found = [_by_language(row, layouts.own(row) or layouts.main) for row in layouts.rows]
+        self.units = [unit for unit in [*found, *values] if isinstance(unit, Translations)]
+        self.direction: tuple[str, str] | None = None
+        self.findings: list[Finding] = []
+        pairs, columns = [value for value in values if isinstance(value, Sides)], ""
+        for row in layouts.rows:
+            if (layout := layouts.own(row)) and layout.shape == "translation":
+                columns = f"{layout.roles['prompt']} {layout.roles['completion']}"
+                with suppress(BadRow):
+                    pairs.append(Sides(_prompt(row, layout), side_of(row, layout, "completion")))
+        self.languages = FileLanguages(self.file, columns, pairs, training)
+
+    def _settle_direction(self, units: list[Translations]) -> tuple[str, str]:
+        present = list(dict.fromkeys(language_name(str(label)) for each in units for label in each.texts))
+        stated = units[0].source
+        if self.training and set(self.training) <= set(present) and not any(self.chosen):
+            return self.training
+        source, target = direction(present, self.options, self.file, stated)
+        unsaid = [not (self.chosen[0] or stated), not self.chosen[1]]
+        if all(unsaid) or any(unsaid) and len(present) > 2:
+            message = f"Translating from {source} to {target}. If that is wrong, set {BOTH_FLAGS}."
+            self.findings.append(Finding("languages", message, self.file))
+        return source, target
 
     def from_unit(self, unit: Translations) -> Row:
-        if self.languages is None:
-            units = [*self.units, unit]
-            present = list(dict.fromkeys(language_name(str(label)) for each in units for label in each.texts))
-            self.languages = direction(present, self.options, self.file, units[0].source)
+        self.direction = self.direction or self._settle_direction([*self.units, unit])
         texts = {language_name(str(label)): text for label, text in unit.texts.items()}
-        text, translation = (required_text(texts.get(name), f"The {name} side") for name in self.languages)
-        source, target = (asked or found for asked, found in zip(self.chosen, self.languages, strict=True))
+        text, translation = (required_text(texts.get(name), f"The {name} side") for name in self.direction)
+        source, target = (asked or found for asked, found in zip(self.chosen, self.direction, strict=True))
         return _translation(text, translation, source, target, [])
 
     def _fits(self, said: list[str]) -> bool:
         """Whether a row's own two languages agree with those that were chosen."""
-        return all(same_language(a, b) for a, b in zip(self.chosen, said, strict=True) if a and b)
+        return all(
+            same_language(a, b) for a, b in zip(self.chosen, said, strict=True) if a and is_language(b)
+        )
 
     def from_sides(self, row: _Cells, layout: Layout, notes: Notes) -> Row:
         text, translation = _prompt(row, layout), side_of(row, layout, "completion")
-        said = [language_name(side_of(row, layout, role, required=False)) for role in _LANGUAGE_ROLES]
+        said = [
+            language_name(side_of(row, layout, role, required=not asked))
+            for role, asked in zip(_LANGUAGE_ROLES, self.chosen, strict=True)
+        ]
         if self._fits(said[::-1]) and not self._fits(said):
             text, translation, said = translation, text, said[::-1]
             notes.append(("languages", f"The row is {said[1]} to {said[0]}, so its sides were swapped."))
-        source, target = self.chosen[0] or said[0], self.chosen[1] or said[1]
         if not self._fits(said):
-            theirs = " to ".join(name or "?" for name in said)
-            notes.append(("languages", f"The row says {theirs}, and is trained as {source} to {target}."))
-        if not source and len(self.assumed) < 200:
-            self.assumed.append(text[:500])
-        source, target = source or DEFAULT_LANGUAGES[0], target or DEFAULT_LANGUAGES[1]
-        if source == target and any(self.chosen):
+            problem = f"The row is {' to '.join(name or '?' for name in said)}, which was not asked for"
+            raise BadRow("other_languages", problem, f"To train each row's own, leave out {BOTH_FLAGS}.")
+        known = [self.chosen[0] or said[0], self.chosen[1] or said[1]]
+        source, target = self.languages.complete(known, Sides(text, translation))
+        if source == target and said != [source, target]:
             raise InputError(f"{self.file} would be translated from {source} to {target}. Set {BOTH_FLAGS}.")
         return _translation(text, translation, source, target, _system(row, layout))
-
-    def doubts(self) -> Iterator[Finding]:
-        """Say so if what was taken for Ukrainian cannot be."""
-        cyrillic = Counter("\u0400" <= each <= "\u04ff" for each in "".join(self.assumed) if each.isalpha())
-        if cyrillic[False] > cyrillic[True]:
-            message = f"The source was taken to be {DEFAULT_LANGUAGES[0]}, but is not Cyrillic."
-            yield Finding("languages", f"{message} Set {BOTH_FLAGS}.", self.file)
 
 # %% ../../nbs/api/data/shapes.ipynb #06810f94
 def _from_form(row: _Cells, layout: Layout, file: str, options: DataOptions, notes: Notes) -> Row:
@@ -327,6 +364,25 @@ def _finished(row: Row, system: str | None, notes: Notes) -> Row:
             notes.append(("odd_characters", f"The text holds {name}. Remove it if it is not meant."))
     return row
 
+# %% ../../nbs/api/data/shapes.ipynb #78eb0323
+def _marked_turns(row: _Cells, layout: Layout, spare: _Cells) -> list[object]:
+    """The conversation's turns, each with its own mark. Lists that were handed out are taken from `spare`."""
+    turns = [parsed(turn) for turn in turns_of(cell_of(row, layout, "messages"), "The conversation")]
+    for column, cell in list(spare.items()):
+        if cell and is_answer_column(column) and turns and role_of(turns[-1]) == "user":
+            remedy = f"Set {flag('columns')} to prompt={layout.roles['messages']} completion={column}."
+            raise BadRow("no_answer", f"The last question's answer is in column {column!r}", remedy)
+        if is_mark(column) and plain_name(column) != "label" and isinstance(marks := parsed(cell), list):
+            marked = [place for place, turn in enumerate(turns) if role_of(turn) == "assistant"]
+            spare[column] = marks
+            if len(marks) == len(turns):
+                marks = [marks[place] for place in marked]
+            if len(marks) == len(marked):
+                for place, mark in zip(marked, marks, strict=True):
+                    turns[place] = cast(Turn, turns[place]) | {column: mark}
+                del spare[column]
+    return turns
+
 # %% ../../nbs/api/data/shapes.ipynb #eb7a9677
 _SIDES = Layout("translation", {"prompt": "source", "completion": "target"})
 
@@ -349,6 +405,10 @@ def _shape(value: object, layouts: FileLayouts, translator: _Translator, notes: 
         raise BadRow("broken", "The row has no named columns", 'Write {"prompt": ..., "completion": ...}.')
     layout = layouts.of(value)
     spare = layouts.spare(value, layout)
+    if spare and layout.shape == "conversation":
+        value = value | {layout.roles["messages"]: _marked_turns(value, layout, spare)}
+    if (column := layouts.label_lists) and isinstance(value.get(column), list):
+        value = value | {column: json_answer(value[column], f"Column {column!r}", notes)}
     if spare and is_untrained(spare, "The row", notes):
         remedy = "If that column means something else, rename it."
         raise BadRow("marked", "The row is labelled as bad, or has a weight of zero", remedy)
@@ -377,7 +437,12 @@ def _set_findings_aside(records: Records, findings: list[Finding]) -> Iterator[R
 
 
 def shape_rows(
-    records: Records, options: DataOptions, findings: list[Finding], columns: list[ColumnsTaken]
+    records: Records,
+    options: DataOptions,
+    findings: list[Finding],
+    columns: list[ColumnsTaken],
+    held_out: bool = False,
+    training_languages: tuple[str, str] | None = None,
 ) -> Iterator[tuple[Record, Row | None]]:
     """Each record of one file with its row, or with None if it was dropped. Adds to the two lists."""
     rest = _set_findings_aside(records, findings)
@@ -385,11 +450,14 @@ def shape_rows(
         return
     file, values = sample[0].file, [record.value for record in sample]
     layouts = FileLayouts(file, [value for value in values if isinstance(value, dict) and value], options)
-    found = [_by_language(row, layouts.own(row) or layouts.main) for row in layouts.rows]
-    units = [unit for unit in found + values if isinstance(unit, Translations)]
-    if layouts.main and layouts.main.shape == "nested" and not any(unit.texts for unit in units):
+    if options.group_by and not layouts.group and options.needs_answers and not held_out:
+        found = f"Its columns are {listed(layouts.columns)}" if layouts.columns else "It has no named columns"
+        raise InputError(
+            f"{file} has no column {listed([options.group_by])}. {found}. Check {flag('group_by')}."
+        )
+    translator = _Translator(layouts, values, training_languages)
+    if layouts.main and layouts.main.shape == "nested" and not any(unit.texts for unit in translator.units):
         raise unknown_columns(list(layouts.rows[0]), options, file)
-    translator = _Translator(file, units, options)
     findings += unused_columns(layouts)
     columns += columns_taken(layouts)
     for record in chain(sample, rest):
@@ -404,4 +472,4 @@ def shape_rows(
         for kind, message in notes:
             findings.append(Finding(kind, message, record.file, record.line))
         yield record, row
-    findings += translator.doubts()
+    findings += translator.findings + translator.languages.confirm()

@@ -47,7 +47,7 @@ def test_the_columns_are_always_named(tiny_llama, capsys):
 def test_columns_that_compete_are_named_or_asked_about(other):
     with pytest.raises(InputError, match=f"'input', '{other}' could be the prompt"):
         read([{other: "forum", "input": "Why?", "target": "So."}])
-    beside = read_data([{other: "The hall shuts at six.", "question": "When?", "answer": "At six."}])
+    beside = read_data([{other: "The forum", "question": "When?", "answer": "At six."}])
     assert len(beside.rows) == 1 and repr(other) in beside.findings[0].message
     named = read([{other: "forum", "input": "Why?", "target": "So."}], columns={"prompt": "input"})
     assert named[0] == [chat("Why?", "So.")["messages"]]
@@ -60,7 +60,7 @@ def test_a_files_own_direction_is_never_contradicted_in_silence():
             [chat("Translate from Dutch to English:\nUil", "Owl")["messages"]],
             [("languages", 1)],
         )
-    assert read(row, source_language="de", target_language="nl")[1] == [("languages", 1)]
+    assert read(row, source_language="de", target_language="nl") == ([], [("other_languages", 1)])
     assert read(row, source_language="en-GB", target_language="nl")[1] == []
 
 
@@ -94,7 +94,7 @@ def test_a_masked_turn_is_only_context(tiny_llama, mark):
 
 def test_masks_that_cannot_be_obeyed_are_named(tiny_llama):
     assert read([{"messages": [ASK, SAY | {"mask": False}]}]) == ([], [("broken", 1)])
-    assert read([{"messages": [ASK, WRONG, ASK, SAY], "loss_mask": [0, 0, 0, 1]}]) == ([], [("broken", 1)])
+    assert read([{"messages": [ASK, WRONG, ASK, SAY], "loss_mask": [0, 0, 1]}]) == ([], [("broken", 1)])
     assert read([{"messages": [ASK, SAY | {"weight": 0.5}]}]) == ([[ASK, SAY]], [("ignored", 1)])
     cut = check_data([{"messages": [ASK, WRONG | {"weight": 0}, ASK, SAY]}], model=tiny_llama, max_length=45)
     assert not cut.rows_kept and [each.kind for each in cut.findings] == ["too_long"]

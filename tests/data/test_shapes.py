@@ -12,6 +12,7 @@ def turn(role, content, **more):
 
 
 ASK, ANSWER, SYSTEM = turn("user", "a"), turn("assistant", "b"), turn("system", "s")
+UK_FR = {"source_language": "uk", "target_language": "fr"}
 
 
 def shape(*rows, **options):
@@ -153,13 +154,12 @@ def test_unused_columns_are_reported_once(row):
 @pytest.mark.parametrize(
     ("row", "options", "languages"),
     [
-        ({"text": "Так", "translation": "b"}, {}, ["Ukrainian", "French"]),
-        ({"translation": {"fr": "b", "en": "c", "uk": "Так"}}, {}, ["Ukrainian", "French"]),
-        ({"id": 1, "French": "b", "Ukrainian": "Так"}, {}, ["Ukrainian", "French"]),
-        ({"source": "Так", "target": "b"}, {"translate": True}, ["Ukrainian", "French"]),
+        ({"text": "Так", "translation": "b"}, UK_FR, ["Ukrainian", "French"]),
+        ({"translation": {"fr": "b", "en": "c", "uk": "Так"}}, UK_FR, ["Ukrainian", "French"]),
+        ({"id": 1, "French": "b", "Ukrainian": "Так"}, {"target_language": "fr"}, ["Ukrainian", "French"]),
         (
             {"prompt": "Так", "completion": "b"},
-            {"target_language": "pt-BR"},
+            UK_FR | {"target_language": "pt-BR"},
             ["Ukrainian", "Brazilian Portuguese"],
         ),
         ({"deu_Latn": "b", "bel_Cyrl": "Так"}, {"source_language": "be"}, ["Belarusian", "German"]),
@@ -169,7 +169,7 @@ def test_unused_columns_are_reported_once(row):
             {},
             ["Belarusian", "Dutch"],
         ),
-        ({"x": "Так", "y": "b"}, {"columns": {"source": "x", "translation": "y"}}, ["Ukrainian", "French"]),
+        ({"x": "Так", "y": "b"}, UK_FR | {"columns": {"source": "x", "translation": "y"}}, ["Ukrainian", "French"]),
     ],
 )
 def test_translation_pairs(row, options, languages):
@@ -179,14 +179,8 @@ def test_translation_pairs(row, options, languages):
 
 
 def test_a_pair_with_a_side_missing_is_not_plain_text():
-    rows, findings = shape({"text": "Ні"}, {"translation": "Non"}, {"text": "Так", "translation": "Oui"})
+    rows, findings = shape({"text": "Ні"}, {"translation": "Non"}, {"text": "Так", "translation": "Oui"}, **UK_FR)
     assert (len(rows), findings) == (1, [("empty", 1), ("empty", 2)])
-
-
-def test_the_assumed_language_is_checked():
-    pair = {"text": "Yes", "translation": "Oui"}
-    assert shape(pair, pair)[1] == [("languages", None)]
-    assert shape(pair, source_language="en")[1] == []
 
 
 @pytest.mark.parametrize(
