@@ -254,7 +254,7 @@ def _column_called(name: str, columns: Sequence[str], role: str, file: str) -> s
     alike = [name] if name in columns else [each for each in columns if plain_name(each) == plain_name(name)]
     return _only(alike, role, file)
 
-
+# %% ../../nbs/api/data/columns.ipynb #38907d17
 class _Columns:
     """One row's columns, and which of them could play each role."""
 

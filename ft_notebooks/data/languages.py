@@ -60,7 +60,7 @@ def _could_be(language: str, texts: Sequence[str]) -> bool:
 # %% ../../nbs/api/data/languages.ipynb #d187f2c2
 _SAMPLE, _FEW = 200, 20  # rows
 
-
+# %% ../../nbs/api/data/languages.ipynb #90c1db06
 class FileLanguages:
     """The languages of one file's pairs. `first` are its first ones, and `columns` those that hold them."""
 

@@ -29,6 +29,8 @@ from ft_notebooks.data.columns import (
     same_language,
     unknown_columns,
 )
+
+# %% ../../nbs/api/data/shapes.ipynb #7cdbf666
 from ft_notebooks.data.conversations import (
     Notes,
     Turn,
@@ -242,9 +244,6 @@ def _by_language(row: _Cells, layout: Layout | None) -> Translations | None:
     return None
 
 # %% ../../nbs/api/data/shapes.ipynb #ba3a9efa
-_LANGUAGE_ROLES = ("source_language", "target_language")
-
-
 class _Translator:
     """Makes one file's translation rows. `values` are its first records, `training` the training file's pair."""
 
@@ -292,7 +291,7 @@ class _Translator:
         text, translation = _prompt(row, layout), side_of(row, layout, "completion")
         said = [
             language_name(side_of(row, layout, role, required=not asked))
-            for role, asked in zip(_LANGUAGE_ROLES, self.chosen, strict=True)
+            for role, asked in zip(("source_language", "target_language"), self.chosen, strict=True)
         ]
         if self._fits(said[::-1]) and not self._fits(said):
             text, translation, said = translation, text, said[::-1]

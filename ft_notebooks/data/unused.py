@@ -42,7 +42,7 @@ _CLASS = re.compile(r"(.*_)?(label|class|category|intent|sentiment|topic|rating)
 def _is_text(cell: object) -> bool:
     return type(cell) in (str, list, dict) and bool(re.search(r"[^\W\d_]", str(cell)))
 
-
+# %% ../../nbs/api/data/unused.ipynb #8d3be57c
 def _is_rival(column: str, row: dict[str, object], layout: Layout) -> bool:
     """Whether this cell could be the row's prompt, or a part of it."""
     name, cell, prompt = (
