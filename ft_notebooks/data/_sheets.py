@@ -49,10 +49,8 @@ def _typed(value: object) -> tuple[str, object] | None:
     """The attribute and the stored number of a cell that is not text."""
     if isinstance(value, bool):
         return 't="b"', int(value)
-    if isinstance(value, float) and math.isfinite(value):
-        return 't="n"', value
-    if isinstance(value, Number | int | Decimal) and len(str(value)) <= 15:
-        return 't="n"', value
+    if isinstance(value, Number | int | Decimal) and len(str(value)) <= 15 or isinstance(value, float):
+        return ('t="n"', value) if math.isfinite(float(value)) else None
     if isinstance(value, datetime.date) and value.year > 1900 and not getattr(value, "tzinfo", None):
         return 's="2"' if isinstance(value, datetime.datetime) else 's="1"', to_excel(value)
     return None

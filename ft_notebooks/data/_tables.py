@@ -51,12 +51,13 @@ from ft_notebooks.data.records import (
 from ..errors import Finding, InputError
 from ..settings import DataOptions
 
+# %% auto #0
+__all__ = ['MAX_SHEET_ROWS', 'looks_like_table', 'read_delimited', 'displayed', 'read_workbook']
+
+# %% ../../nbs/api/data/tables.ipynb #fe6122f6
 if TYPE_CHECKING:
     from openpyxl.cell import Cell
     from openpyxl.worksheet.worksheet import Worksheet
-
-# %% auto #0
-__all__ = ['MAX_SHEET_ROWS', 'looks_like_table', 'read_delimited', 'displayed', 'read_workbook']
 
 # %% ../../nbs/api/data/tables.ipynb #46ebf7c5
 _Cells: TypeAlias = list[Any]  # text, or a BadRow for a cell that cannot be used
@@ -79,7 +80,8 @@ def _known_header(rows: Sequence[_Numbered], options: DataOptions) -> _Numbered 
     """The header among a table's first rows, if its names are known or the options give its place."""
     if options.header_row is not None:
         return next((row for row in rows if row[0] == options.header_row), None)
-    known = [row for row in rows if is_header(row[1], options)]
+    short = (row for row in rows if all(len(str(cell)) < 10_000 for cell in row[1]))  # a book is no name
+    known = [row for row in short if is_header(row[1], options)]
     wide = [row for row in known if _filled(row[1]) > 1]
     # A lone "text" far down is a cell of data, or a word in a title.
     narrow = [row for row in known if all(_filled(cells) <= 1 for number, cells in rows if number < row[0])]

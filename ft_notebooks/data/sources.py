@@ -311,7 +311,7 @@ def _read_files(files: list[DataFile], options: DataOptions) -> Records:
     if not has_rows:
         yield Finding("empty", "The file holds no rows.", first.name)
 
-
+# %% ../../nbs/api/data/sources.ipynb #e311975e
 def sole_file(source: object, options: DataOptions) -> DataFile | None:
     """The file that `source` stands for, if that is just one."""
     first, *others = _parts(source, options) or [None]

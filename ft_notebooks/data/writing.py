@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from io import StringIO
+from io import BytesIO, StringIO
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import TypeAlias
@@ -51,13 +51,13 @@ def _text(value: object) -> str:
     return "" if value is None else str(_flat(value))
 
 # %% ../../nbs/api/data/writing.ipynb #ed5628ba
+_FORMULA = re.compile(r"[-+@\t\r]|\s*=")  # some spreadsheets trim a cell first
 _PLAIN_NUMBER = re.compile(r"[+-](\d+([.,]\d+)*|\.\d+)([eE][+-]?\d+)?%?\s*", re.ASCII)
 
 
 def _no_formula(value: object) -> str:
     text = _text(value)
-    is_formula = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not _PLAIN_NUMBER.fullmatch(text)
-    return f"'{text}" if is_formula else text
+    return f"'{text}" if _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text) else text
 
 # %% ../../nbs/api/data/writing.ipynb #6cdb15df
 @lru_cache(maxsize=64)
@@ -199,9 +199,11 @@ def _typed_batches(output: Output, rows: Rows) -> Iterator[pa.RecordBatch]:
         for name in batch.keys() - mixed:
             try:
                 both = [pa.schema({"it": kind}) for kind in (kinds[name], _array(batch[name]).type)]
-                kinds[name] = pa.unify_schemas(both, promote_options="permissive").types[0]
+                schema = pa.unify_schemas(both, promote_options="permissive")
+                pq.write_table(schema.empty_table(), BytesIO())  # it cannot store an object with no keys
+                kinds[name] = schema.types[0]
             except (pa.ArrowException, OverflowError, UnicodeError):
-                log.warning(f"The values in {name!r} are not of one type, so they are stored as text.")
+                log.warning(f"The values in {name!r} fit no one type of Parquet, so they are stored as text.")
                 kinds[name] = pa.string()
                 mixed.add(name)
     for batch in _batches(output, rows):

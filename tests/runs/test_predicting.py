@@ -151,6 +151,12 @@ def test_parquet_keeps_its_types(run, asked):
     ]
 
 
+def test_values_that_a_format_has_no_type_for_are_kept_as_text(run, asked):
+    write("in.jsonl", '{"prompt": "a", "tags": {}, "n": 1e400}\n{"prompt": "b", "n": "many"}')
+    for out in ("out.parquet", "out.xlsx"):
+        assert table(run.predict("in.jsonl", out))[1:] == [["a", "{}", "1e400", "a"], ["b", "", "many", "b"]]
+
+
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_every_row_and_column_comes_back(run, asked, suffix):
     assert table(run.predict(CASES / "repeated_column.csv", f"a.{suffix}"))[1:] == [
@@ -209,7 +215,7 @@ def test_unreadable_json_and_text_are_kept_and_marked(run, asked):
 
 @pytest.mark.parametrize("source", ["in.csv", "in.jsonl"])
 def test_an_answer_is_never_a_formula_and_a_number_stays_one(run, asked, jsonl, source):
-    formulas, plain = ["=1+1", "+a", "-2+3", "@b", "\t=1"], ["-3", "+2.5", "-1e3", "    x = 1"]
+    formulas, plain = ["=1+1", "+a", "-2+3", "@b", " =1", "\t=1"], ["-3", "+2.5", "-1e3", "    x = 1"]
     jsonl([{"prompt": text} for text in formulas + plain], "in.jsonl")
     write("in.csv", "\n".join(["prompt", *formulas, *plain]))
     expected = [[text, f"'{text}"] for text in formulas] + [[text, text] for text in plain]
