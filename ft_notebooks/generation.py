@@ -288,7 +288,8 @@ def expected(tokenizer: PreTrainedTokenizerBase, turn: Mapping[str, Any], tools:
             "be scored. Use another model, or another template with chat_template= (--chat-template)."
         )
     text, reasoning, calls = reader.read(content, True, tools=tools)
-    if parts or text != content.strip() or "</think>" in text:  # the template has a say in these
+    plain = text == content == content.strip() and "</think>" not in text
+    if parts or not plain:  # then the template has a say
         prompt, written, _ = reader.perfect({"content": content, **parts}, tools)
         if prompt:
             text, reasoning, calls = reader.read(written, True, reader.opens_reasoning(prompt), tools)
@@ -307,7 +308,7 @@ def encode_prompt(
 ) -> list[int]:
     """The tokens to generate from. Raises `InputError` if the prompt cannot fit."""
     if config.is_encoder_decoder:
-        most = min(max_source, getattr(config, "max_position_embeddings", max_source))
+        most = min(max_source, getattr(config, "max_position_embeddings", None) or max_source)
     else:
         most = (context_window(config) or _NO_WINDOW) - 1
     messages = as_messages(prompt)

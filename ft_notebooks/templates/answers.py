@@ -18,7 +18,7 @@ from trl import chat_template_utils
 
 from ..errors import InputError
 from . import IGNORED, ChatRenderer
-from .turns import REASONING_TAGS, Tools
+from .turns import REASONING_TAGS, Message, Tools
 
 # %% ../../nbs/api/templates/answers.ipynb #341c5948
 class Function(TypedDict):
@@ -40,7 +40,12 @@ def _call_formats(tokenizer: PreTrainedTokenizerBase, stop: str) -> Iterator[dic
     newest_first = reversed(vars(chat_template_utils).values())
     for each in [getattr(tokenizer, "response_template", None), *newest_first]:
         if isinstance(each, dict) and "tool_calls" in each.get("fields", ()):
-            yield each["fields"]["tool_calls"]
+            calls = each["fields"]["tool_calls"]
+            if (
+                calls.get("content") == "xml-inline"
+            ):  # bare values are typed by the tool's schema, not by a guess
+                yield calls | {"content_args": calls["content_args"] | {"value_parser": {"name": "text"}}}
+            yield calls
     shape = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
     yield {  # Mistral
         "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\[]+)\[ARGS\]",
@@ -119,7 +124,7 @@ class _Probed:
         """A prompt, what a model is trained to write for `turn`, and its stop. Empty if it cannot be trained."""
         with suppress(InputError):
             if self._renderer:
-                messages = [{"role": "user", "content": "?"}, {**turn, "role": "assistant"}]
+                messages: list[Message] = [{"role": "user", "content": "?"}, {**turn, "role": "assistant"}]
                 [example] = self._renderer.examples(messages, tools=tools)
                 start = example["labels"].count(IGNORED)
                 written = self.decode(example["input_ids"][start:])
@@ -129,7 +134,8 @@ class _Probed:
 
     def _learn_tags(self, turn: Mapping[str, object], tools: Tools = None) -> None:
         bare = self.perfect(turn, tools)[1]
-        reasoned = self.perfect({**turn, "content": f"<think>{_THOUGHT}</think>{turn['content']}"}, tools)[1]
+        fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+        reasoned = self.perfect({**turn, **fields}, tools)[1]
         opening, _, rest = reasoned.partition(_THOUGHT)
         closing = rest.removesuffix(bare).strip()
         if opening.strip() and closing and rest.endswith(bare) and "</think>" not in rest:
@@ -166,6 +172,7 @@ class AnswerReader(_Probed):
         return bool(self._renderer) and self.decode(prompt[-16:]).rstrip().endswith("<think>")
 
     def _reasoning_and_rest(self, written: str, stopped: bool, opened: bool) -> tuple[str, str]:
+        written = written.removeprefix(self._before)
         for opening, closing in self._reasoning_tags:
             if opened or written.lstrip().startswith(opening):
                 reasoning, closed, rest = written.lstrip().removeprefix(opening).partition(closing)
@@ -174,7 +181,7 @@ class AnswerReader(_Probed):
                     return reasoning.strip(), rest.removeprefix(self._before.strip())
                 if not (opened and stopped and self._answers_inside):
                     return reasoning.strip(), ""
-        return "", written.lstrip("\n") if self._cuts_reasoning else written.removeprefix(self._before)
+        return "", written.lstrip("\n") if self._cuts_reasoning else written
 
     def _calls_start(self, text: str, tools: Tools) -> int:
         plain_json = self._call_start.startswith("{") and not tools  # an answer like any other

@@ -99,7 +99,8 @@ def test_unreadable_calls_are_refused_by_the_templates_name(tiny_llama):
 @pytest.mark.parametrize("text", ["x", " x", "    x\n", "\tx", "\nx", "Close it with </think>, then go on."])
 @pytest.mark.parametrize("make", [tiny_tokenizer, sentencepiece_style])
 def test_text_comes_back_as_trained_without_the_templates_space(make, text):
-    assert read_back(make(), {"content": text}).text == text
+    tokenizer, turn = make(), {"content": text}
+    assert read_back(tokenizer, turn).text == expected(tokenizer, turn).text == text
 
 
 @pytest.mark.parametrize(
@@ -150,3 +151,17 @@ def test_a_new_token_that_would_not_come_back_as_typed_is_refused(tiny_llama):
     with pytest.raises(InputError, match="'<'"):
         check_data([chat("Small?", "a<=5")], **t5)
     assert check_data([chat("a<5?", "<")], **t5).rows_kept == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+        ),
+        ("gemma4", "<|channel>thought\nHm.\n<channel|>Yes."),
+    ],
+)
+def test_a_familys_own_way_to_reason_is_read(name, written):
+    assert reader_for(with_template(name)).read(written, True) == ("Yes.", "Hm.", ())
