@@ -675,8 +675,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'ft_notebooks.generation.generate': ('api/generation.html#generate', 'ft_notebooks/generation.py'),
                                          'ft_notebooks.generation.generate_from_ids': ( 'api/generation.html#generate_from_ids',
                                                                                         'ft_notebooks/generation.py'),
-                                         'ft_notebooks.generation.refuse_past_window': ( 'api/generation.html#refuse_past_window',
-                                                                                         'ft_notebooks/generation.py'),
                                          'ft_notebooks.generation.stream_answer': ( 'api/generation.html#stream_answer',
                                                                                     'ft_notebooks/generation.py')},
             'ft_notebooks.metrics': { 'ft_notebooks.metrics.Sample': ('api/metrics.html#sample', 'ft_notebooks/metrics.py'),

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['GREEDY', 'MOST_PROMPT_TOKENS_IN_A_BATCH', 'evaluating', 'decode_packed', 'decoding_options', 'Generation', 'expected',
-           'encode_prompt', 'refuse_past_window', 'generate_from_ids', 'generate', 'stream_answer']
+           'encode_prompt', 'generate_from_ids', 'generate', 'stream_answer']
 
 # %% ../nbs/api/generation.ipynb #2eef20e1
 import json
@@ -322,14 +322,6 @@ def encode_prompt(
         return ids
     raise InputError(f"A prompt is {size}, and this model reads {most:,} tokens at most. Shorten it.")
 
-
-def refuse_past_window(model: PreTrainedModel, tokens: int) -> None:
-    """Raise `InputError` if a prompt of so many tokens leaves no room for an answer."""
-    if (window := context_window(model.config)) and tokens >= window:
-        raise InputError(
-            f"A prompt is {tokens:,} tokens, and this model reads {window:,} at most. Shorten it."
-        )
-
 # %% ../nbs/api/generation.ipynb #38eda0cb
 class _Writer:
     """A model, and the rules by which its answers end."""
@@ -418,7 +410,10 @@ def generate_from_ids(
 ) -> list[Generation]:
     """One answer for each encoded prompt and its `tools`, in order. `options` come from `decoding_options`."""
     lengths, beams = [len(ids) for ids in prompts], cast(int, options.get("num_beams", 1))
-    refuse_past_window(model, max(lengths, default=0))
+    if (window := context_window(model.config)) and (longest := max(lengths, default=0)) >= window:
+        raise InputError(
+            f"A prompt is {longest:,} tokens, and this model reads {window:,} at most. Shorten it."
+        )
     most_tokens, most_prompts = MOST_PROMPT_TOKENS_IN_A_BATCH // beams, max(1, batch_size // beams)
     batches = list(length_groups(lengths, most_tokens, most_prompts))
     writer, answers = _Writer(model, tokenizer, max_new_tokens), dict[int, Generation]()

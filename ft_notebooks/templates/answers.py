@@ -144,7 +144,7 @@ class _Probed:
 # %% ../../nbs/api/templates/answers.ipynb #99afedb1
 Parts = tuple[str, str, tuple[ToolCall, ...]]  # text, reasoning and calls
 
-
+# %% ../../nbs/api/templates/answers.ipynb #2538954c
 class AnswerReader(_Probed):
     """Reads what a model wrote. Get one from `reader_for`."""
 
