@@ -23,7 +23,7 @@ import huggingface_hub
 from datasets import Dataset, DatasetDict
 
 from ._formats import EXTENSIONS, READERS, bare_name, identify, read_dataset
-from .columns import BOTH_FLAGS, DEFAULT_LANGUAGES, direction, is_language, language_name
+from .columns import BOTH_FLAGS, direction, is_language, language_name
 from ft_notebooks.data.records import (
     DataFile,
     NotData,
@@ -151,8 +151,8 @@ def _read_aligned(files: list[DataFile], options: DataOptions) -> Records:
         first = None if files[0].in_folder else next(iter(by_language))
         languages = direction(list(by_language), options, " + ".join(file.name for file in files), first)
         source, target = (by_language[language] for language in languages)
-        if not (options.source_language or options.target_language or languages == DEFAULT_LANGUAGES):
-            message = f"Translating {' to '.join(languages)}, by the files' order."
+        if not (options.source_language or options.target_language):
+            message = f"Translating from {' to '.join(languages)}."
             yield Finding("languages", f"{message} To change that, set {BOTH_FLAGS}.", source.name)
     elif len(files) > 2:
         raise InputError(f"Only two of {listed(file.name for file in files)} can be aligned. Give those.")

@@ -368,7 +368,7 @@ def test_tmx():
         assert read(write("a.tmx", tmx(units).encode(encoding))) == (
             rows,
             [4],
-            [("ignored", 4), ("empty", 5)],
+            [("ignored", 4), ("empty", 5), ("languages", None)],
         )
     assert read(write("a.xml", tmx(units, "fr")))[0] == [
         ("Translate from French to Ukrainian:\nOui & non", "Так")
@@ -398,11 +398,13 @@ def test_aligned_files():
     uk, fr = write("corpus.fr-uk.uk", "Так\n\nНі\nЩо\n\n"), write("corpus.fr-uk.fr", "Oui\r\n\r\n\r\nQuoi")
     rows = [(f"Translate from Ukrainian to French:\n{a}", b) for a, b in [("Так", "Oui"), ("Що", "Quoi")]]
     expected = (rows, [1, 4], [("empty", 3)])
-    assert read([uk, fr]) == read(".") == read([fr, uk], target_language="French") == expected
+    assert read([fr, uk], target_language="French") == expected
+    assert read([uk, fr])[:2] == read(".")[:2] == expected[:2]
     texts, _, findings = read([fr, uk])
     assert texts[0] == ("Translate from French to Ukrainian:\nOui", "Так") and ("languages", None) in findings
     unnamed = [Path(uk).rename("left.txt"), Path(fr).rename("right.txt")]
-    assert read(unnamed, aligned=True) == read(unnamed, translate=True) == expected
+    languages = {"source_language": "uk", "target_language": "fr"}
+    assert read(unnamed, aligned=True, **languages) == read(unnamed, translate=True, **languages) == expected
     assert read(unnamed)[0] == ["Так", "Ні\nЩо", "Oui", "Quoi"]
     assert read([write("a.tgt", "b\nd"), write("a.src", "a\nc")])[0] == BOTH
 

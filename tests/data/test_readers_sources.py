@@ -134,8 +134,8 @@ def test_class_labels_give_their_names():
 
 
 def test_loaded_rows_come_back_unchanged():
-    pair = [{"text": "Так", "translation": "Oui"}]
-    rows = load_data([INPUTS / "21_tool_calls.jsonl", INPUTS / "24_double_bos.jsonl", load_data(pair)])
+    pair = load_data([{"text": "Так", "translation": "Oui"}], source_language="uk", target_language="fr")
+    rows = load_data([INPUTS / "21_tool_calls.jsonl", INPUTS / "24_double_bos.jsonl", pair])
     changed = rows.shuffle(seed=1).filter(lambda row: row["line"] == 1).select([2, 0, 1])
     assert list(iter_rows(changed)) == list(changed)
     assert list(load_data(changed, columns={"prompt": "Q", "completion": "A"})) == list(changed)
