@@ -101,3 +101,10 @@ def test_what_cannot_fit_is_refused(run):
         encode_prompt(PairRenderer(tiny_tokenizer()), T5Config(), "word " * 5000, max_source=2048)
     with pytest.raises(InputError, match="from 1 to 64"):
         decoding_options(num_beams=1_000_000)
+
+
+def test_predict_writes_the_answer_and_keeps_the_reasoning_apart(run):
+    path = run.predict([{"prompt": text} for text in TURNS], "out.jsonl")
+    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+    assert [row["prediction"] for row in rows] == ["billing", "    return 1\n", json.dumps([CALL])]
+    assert rows[0]["prediction_reasoning"] == "An invoice."
