@@ -14,18 +14,46 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise, zip_longest
+from types import SimpleNamespace
 from typing import Literal, NoReturn, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import BLEU, CHRF
-from scipy import stats
 
 from ._internals import row_statistics, score_from
-from .data.splitting import opening_key
+from .data.splitting import text_key
 from .errors import InputError
 from .settings import Metric, checked_metrics, metric_name
+
+# %% ../nbs/api/metrics.ipynb #e4659e7a
+# Thai and Lao, Tibetan, Burmese, Khmer, Japanese kana, Chinese characters.
+_UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+
+
+def find_words(text: str) -> list[tuple[str, int, int]]:
+    """Each word in a form fit for comparing, with its start and end in `text`."""
+    # `\w` leaves out combining marks, which are part of the word in Hindi or in a decomposed "é".
+    letters = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text)
+    found = re.finditer(f"[{_UNSPACED}]|[^ {_UNSPACED}]+", letters)
+    return [(unicodedata.normalize("NFKC", word[0]).casefold(), *word.span()) for word in found]
+
+
+def words_of(text: str) -> list[str]:
+    """The words alone. A text such as "+" or an emoji has none, and must still match itself."""
+    return [word for word, _, _ in find_words(text)] or text.split()
+
+
+_ROUGE = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=words_of))
+
+
+def _bleu_tokenizer(references: str) -> str:
+    """sacrebleu's usual one splits at spaces, and would take a Chinese sentence for one word."""
+    unspaced = re.findall(f"[{_UNSPACED}]", references)
+    if len(unspaced) <= len(references.split()) / 10:
+        return "13a"
+    return "zh" if min(unspaced) >= "\u3400" else "char"
 
 # %% ../nbs/api/metrics.ipynb #2dcd87b0
 Json: TypeAlias = "dict[str, Json] | list[Json] | str | float | bool | None"
@@ -55,24 +83,64 @@ def _canonical(text: str) -> str:
 
 
 def fields_of(value: Json, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Each innermost value, with the keys that lead to it. The items of a list share one path."""
+    """Each innermost value, with the keys that lead to it. A list's items share one path, and each stays whole."""
     if isinstance(value, dict) and value:
         for key, item in value.items():
             yield from fields_of(item, (*path, key))
-    elif isinstance(value, list) and value:
-        for item in value:
-            yield from fields_of(item, path)
     else:
-        yield path, json.dumps(value, ensure_ascii=False)
+        for item in value if isinstance(value, list) and value else [value]:
+            yield path, json.dumps(item, ensure_ascii=False, sort_keys=True)
+
+# %% ../nbs/api/metrics.ipynb #57fcdc06
+_MARKED = re.compile(
+    r"(?:####|(?i:\banswer\**(?: is\b:?|:))|\\boxed\{|<answer>)\s*([^\n]{1,80}?)\s*(?:</answer>)?[\s$.\\\])]*\Z"
+)
+_NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
 
 
-def kind_of(answers: Sequence[str]) -> Literal["json", "label", "short", "text"]:
-    """What most of the `answers` are. Labels are short answers that come back again and again."""
-    if sum(parsed(answer) is not None for answer in answers) > len(answers) / 2:
+def _final(text: str) -> str:
+    """The result that `text` ends in, in a form fit for comparing."""
+    result = (re.findall(_NUMBER, text) or [text])[-1]
+    while marked := _MARKED.search(text[-200:]):  # as in "The answer is \boxed{7}"
+        result = text = marked[1]
+    if result.count("}") > result.count("{"):
+        result = result.removesuffix("}")
+    result = "".join(result.casefold().split()).strip("*$.()")
+    if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?|-?\d+\.\d+", result):
+        result = re.sub(r"\.0*$|(\.\d*?)0+$", r"\1", result.replace(",", ""))
+    return result
+
+
+def _calls(text: str) -> list[str]:
+    """The name and arguments of each tool call, sorted."""
+    items = parsed(text.strip().rpartition("\n")[2])
+    calls = [each for each in items or () if isinstance(each, dict) and each.get("type") == "function"]
+    return sorted(json.dumps(each.get("function"), sort_keys=True) for each in calls)
+
+# %% ../nbs/api/metrics.ipynb #0c2ec467
+def _is_short(answer: str) -> bool:
+    return len(answer) <= 60 and len(words_of(answer)) <= 3
+
+
+def kind_of(answers: Sequence[str]) -> Literal["calls", "json", "worked", "label", "short", "text"]:
+    """What most of the `answers` are. Labels are not sentences, and come back again and again."""
+
+    def share(test: Callable[[str], object]) -> float:
+        return sum(bool(test(answer.strip())) for answer in answers) / max(len(answers), 1)
+
+    if share(_calls) >= 0.25:
+        return "calls"
+    if share(lambda answer: parsed(answer) is not None) > 0.5:
         return "json"
-    if sum(len(answer) <= 60 and len(answer.split()) <= 3 for answer in answers) < 0.9 * len(answers):
-        return "text"
-    return "label" if len(set(answers)) <= len(answers) / 2 else "short"
+    if share(lambda answer: _MARKED.search(answer[-200:])) > 0.5:
+        return "worked"
+    is_phrase = re.compile(r"[^\n]{0,59}[^\n.!?。！？।؟]").fullmatch
+    if (
+        len(set(answers)) <= len(answers) / 2
+        and share(lambda each: _is_short(each) or is_phrase(each)) >= 0.9
+    ):
+        return "label"
+    return "short" if share(_is_short) >= 0.9 else "text"
 
 # %% ../nbs/api/metrics.ipynb #d0097432
 class Sample(TypedDict):
@@ -82,6 +150,8 @@ class Sample(TypedDict):
     reference: str
     output: str
     stopped: bool
+    reasoning: NotRequired[str]
+    group: NotRequired[str]  # rows that are not independent share one; by default those with one prompt
     references: NotRequired[list[str]]  # all the right answers, where the row has several
 
 # %% ../nbs/api/metrics.ipynb #87ad7260
@@ -91,39 +161,26 @@ def references_of(sample: Sample) -> list[str]:
 
 
 def is_right(sample: Sample) -> bool:
-    """Whether the output is one of the right answers."""
-    return _canonical(sample["output"]) in map(_canonical, references_of(sample))
-
-# %% ../nbs/api/metrics.ipynb #e4659e7a
-# Thai and Lao, Burmese, Khmer, Japanese kana, Chinese characters.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-
-
-def find_words(text: str) -> list[tuple[str, int, int]]:
-    """Each word in a form fit for comparing, with its start and end in `text`."""
-    # `\w` leaves out combining marks, which are part of the word in Hindi or in a decomposed "é".
-    letters = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text)
-    found = re.finditer(f"[{_UNSPACED}]|[^ {_UNSPACED}]+", letters)
-    return [(unicodedata.normalize("NFKC", word[0]).casefold(), *word.span()) for word in found]
+    """Whether the output is one of the right answers. Of an answer with tool calls, only those count."""
+    output, *wanted = (
+        _calls(text) or _canonical(text) for text in [sample["output"], *references_of(sample)]
+    )
+    return output in wanted
 
 
-class _AnyScript:
-    def tokenize(self, text: str) -> list[str]:
-        # A target such as "+" or an emoji has no word, and must still match itself.
-        return [word for word, _, _ in find_words(text)] or text.split()
-
-
-_ROUGE = RougeScorer(["rougeL"], tokenizer=_AnyScript())
+def has_right_result(sample: Sample) -> bool:
+    """Whether the output ends in the result of one of the right answers."""
+    return _final(sample["output"]) in map(_final, references_of(sample))
 
 # %% ../nbs/api/metrics.ipynb #c1f7b5d3
 Tally: TypeAlias = dict[str, list[float]]  # for each group of rows, its counts
-_Array: TypeAlias = NDArray[np.float64]
+Counts: TypeAlias = NDArray[np.float64]
 _SACREBLEU = {"chrf": CHRF, "bleu": BLEU, "bleu_uncased": partial(BLEU, lowercase=True)}
 
 
-def group_of(prompt: str) -> str:
-    """The name of the group that a row with this prompt is in."""
-    return opening_key(None, prompt).hex()[:16]
+def groups_of(samples: Iterable[Sample]) -> list[str]:
+    """The name of each sample's group."""
+    return [sample.get("group") or text_key(sample["prompt"]) for sample in samples]
 
 
 def tally_of(groups: Iterable[str], counts: Iterable[Sequence[float]]) -> Tally:
@@ -134,21 +191,28 @@ def tally_of(groups: Iterable[str], counts: Iterable[Sequence[float]]) -> Tally:
     return tally
 
 
-def _scoring(name: str) -> Callable[[_Array], float]:
+def scoring(name: str) -> Callable[[Counts], float]:
     """The function from a metric's summed counts to its value."""
     if name in _SACREBLEU:
         scorer = _SACREBLEU[name]()
+        scorer.effective_order = True  # or BLEU would be 0 for right answers of under four words
         return lambda totals: score_from(scorer, [round(each) for each in totals])
 
-    def ratio(totals: _Array) -> float:
+    def ratio(totals: Counts) -> float:
         return float(totals[0] / totals[1]) if totals[1] else 0.0
 
+    def mean_f1(totals: Counts) -> float:
+        right, written, wanted = totals.reshape(3, -1)
+        return float(np.mean(2 * right[wanted > 0] / (written + wanted)[wanted > 0]))
+
+    if name == "macro_f1":
+        return mean_f1
     return (lambda totals: math.exp(ratio(totals))) if name.startswith("perplexity_") else ratio
 
 
 def score_of(name: str, tally: Tally) -> float:
     """The metric's value over all the groups."""
-    return _scoring(name)(np.array(list(tally.values())).sum(axis=0))
+    return scoring(name)(np.array(list(tally.values())).sum(axis=0))
 
 # %% ../nbs/api/metrics.ipynb #bf044b53
 def _field_counts(sample: Sample) -> tuple[float, float]:
@@ -161,7 +225,7 @@ def _field_counts(sample: Sample) -> tuple[float, float]:
 
 
 def _loops(text: str) -> bool:
-    pairs = list(pairwise(re.findall(r"\w+", text.casefold())))
+    pairs = list(pairwise(words_of(text)))
     return len(pairs) >= 6 and 3 * len(set(pairs)) < 2 * len(pairs)
 
 
@@ -170,67 +234,136 @@ def _language_counts(samples: Sequence[Sample]) -> list[tuple[float, float]]:
 
     # One short reference is easily mistaken for a neighbouring language, and all of them together are not.
     wanted = py3langid.classify(" ".join(sample["reference"][:200] for sample in samples[:200]))[0]
-    outputs = (sample["output"].strip() for sample in samples)
-    return [(bool(text) and py3langid.classify(text)[0] == wanted, 1) for text in outputs]
+    counts: list[tuple[float, float]] = []
+    for sample in samples:
+        written, own = (
+            py3langid.classify(text.strip())[0] for text in (sample["output"], sample["reference"])
+        )
+        counts.append((bool(sample["output"].strip()) and written in (wanted, own), 1))
+    return counts
 
+
+def label_pairs(samples: Sequence[Sample]) -> list[tuple[str, str]]:
+    """The label that each sample wants, and the one that was written."""
+    wanted = (each["output"] if is_right(each) else each["reference"] for each in samples)
+    return [
+        (_canonical(label), _canonical(each["output"])) for label, each in zip(wanted, samples, strict=True)
+    ]
+
+
+def _label_counts(samples: Sequence[Sample]) -> list[list[float]]:
+    """For each label in turn, whether it was right; then whether it was written; then whether it was wanted."""
+    labels = sorted({_canonical(text) for each in samples for text in references_of(each)})
+    wanted, written = (
+        np.array(side, object)[:, None] == np.array(labels, object)
+        for side in zip(*label_pairs(samples), strict=True)
+    )
+    counts: list[list[float]] = np.hstack([wanted & written, written, wanted]).tolist()
+    return counts
+
+# %% ../nbs/api/metrics.ipynb #958ad836
+def _json_counts(samples: Sequence[Sample]) -> list[tuple[float, float]]:
+    wanted = [parsed(each["reference"]) is not None for each in samples]
+    wanted = wanted if any(wanted) else [True] * len(wanted)
+    return [
+        (counts and parsed(each["output"]) is not None, counts)
+        for each, counts in zip(samples, wanted, strict=True)
+    ]
+
+
+_COUNTED_TOGETHER: dict[str, Callable[[Sequence[Sample]], Sequence[Sequence[float]]]] = {
+    "macro_f1": _label_counts,
+    "valid_json": _json_counts,
+    "same_language": _language_counts,
+}
 
 _COUNTS: dict[str, Callable[[Sample], tuple[float, float]]] = {
     "exact_match": lambda each: (is_right(each), 1),
-    "valid_json": lambda each: (parsed(each["output"]) is not None, 1),
+    "tool_call_match": lambda each: (_calls(each["output"]) in map(_calls, references_of(each)), 1),
+    "final_answer": lambda each: (has_right_result(each), 1),
     "field_f1": _field_counts,
     "rouge_l": lambda each: (_ROUGE.score_multi(references_of(each), each["output"])["rougeL"].fmeasure, 1),
     "stop_rate": lambda each: (each["stopped"], 1),
-    "loop_rate": lambda each: (_loops(each["output"]), 1),
+    "loop_rate": lambda each: (_loops(each["output"]) and not _loops(each["reference"]), 1),
 }
 
 # %% ../nbs/api/metrics.ipynb #a93ae0bd
-def lower_is_better(name: str) -> bool:
-    """Whether a metric of this name should fall."""
-    endings = ("loss", "error", "false_alarm_rate", "unlocated_rate", "loop_rate")
-    return name.endswith(endings) or name.startswith("perplexity_")
-
-
-def _own_score(metric: Metric, sample: Sample) -> float:
-    name = metric_name(metric)
+def _own_score(metric: Metric, output: str, reference: str) -> float:
     try:
-        scores = [float(metric(sample["output"], reference)) for reference in references_of(sample)]
-        if not all(map(math.isfinite, scores)):
-            raise ValueError(f"it returned {scores}")
+        if not math.isfinite(score := metric(output, reference)):
+            raise ValueError(f"it returned {score}")
     except Exception as error:  # the user's function may raise anything
         raise InputError(
-            f"The metric {name} failed on the answer {sample['output'][:200]!r} ({type(error).__name__}: {error}). "
-            "It must take (output, reference), and return a number for any text. Mend it or leave it out, and "
-            "run the same again: no training is lost."
+            f"The metric {metric_name(metric)} failed on the answer {output[:200]!r} ({type(error).__name__}: "
+            f"{error}). It must take (output, reference), and return a number for any text. Mend it or leave it "
+            "out, and run the same again: no training is lost."
         ) from error
-    return min(scores) if lower_is_better(name) else max(scores)
+    return score
 
 
+def direction_of(metric: str | Metric, samples: Sequence[Sample] = ()) -> int:
+    """1 if higher is better, -1 if lower is, and 0 if that is not known."""
+    if not callable(metric):
+        falls = metric.endswith(("loss", "error", "false_alarm_rate", "unlocated_rate", "loop_rate"))
+        return -1 if falls or metric.startswith("perplexity_") else 1
+    if hasattr(metric, "greater_is_better"):
+        return 1 if metric.greater_is_better else -1
+    references = sorted({sample["reference"] for sample in samples})[:20]
+    own, others = (
+        [_own_score(metric, *pair) for pair in zip(outputs, references, strict=True)]
+        for outputs in (references, references[1:] + references[:1])
+    )
+    if lead := math.fsum(own) - math.fsum(others):
+        return 1 if lead > 0 else -1
+    return (
+        -1
+        if direction_of(metric_name(metric)) < 0
+        else int(all(isinstance(each, bool | np.bool_) for each in own))
+    )
+
+# %% ../nbs/api/metrics.ipynb #30ea3992
 def tally_metric(metric: str | Metric, samples: Sequence[Sample]) -> tuple[Tally, str | None]:
     """The metric row by row, and sacrebleu's signature if it is one of sacrebleu's."""
-    groups = [group_of(sample["prompt"]) for sample in samples]
+    groups = groups_of(samples)
     if callable(metric):
-        return tally_of(groups, [(_own_score(metric, sample), 1) for sample in samples]), None
+        several = any("references" in each for each in samples)
+        best = min if several and direction_of(metric, samples) < 0 else max
+        scores = (
+            best(_own_score(metric, each["output"], text) for text in references_of(each)) for each in samples
+        )
+        return tally_of(groups, [(float(score), 1) for score in scores]), None
     if metric == "field_f1" and all(parsed(sample["reference"]) is None for sample in samples):
         raise InputError(
             "field_f1 compares JSON, and no held-out answer is a JSON object. Choose another metric."
         )
-    if metric == "same_language":
-        return tally_of(groups, _language_counts(samples)), None
+    if metric in _COUNTED_TOGETHER:
+        return tally_of(groups, _COUNTED_TOGETHER[metric](samples)), None
     if metric in _COUNTS:
         return tally_of(groups, map(_COUNTS[metric], samples)), None
-    scorer, streams = _SACREBLEU[metric](), list(zip_longest(*map(references_of, samples)))
-    counts = row_statistics(scorer, [sample["output"] for sample in samples], streams)
+    composed = partial(unicodedata.normalize, "NFC")  # so that an "é" is one, however it was typed
+    streams = list(zip_longest(*(map(composed, references_of(each)) for each in samples)))
+    options = {} if metric == "chrf" else {"tokenize": _bleu_tokenizer(" ".join(streams[0]))}
+    scorer = _SACREBLEU[metric](**options)
+    counts = row_statistics(scorer, [composed(sample["output"]) for sample in samples], streams)
     return tally_of(groups, counts), str(scorer.get_signature())
 
 # %% ../nbs/api/metrics.ipynb #234c3bd1
-def suited_metrics(samples: Sequence[Sample]) -> list[str]:
-    """The metrics that suit these answers, with the main one first."""
-    return {
+def suited_metrics(samples: Sequence[Sample], more: Sequence[str] = ()) -> list[str]:
+    """The metrics that suit these references, and `more` answers like them. The main one is first."""
+    references = [sample["reference"] for sample in samples]
+    spoken = [text for text in references if not _calls(text)]
+    kind = kind_of([*references, *more])
+    if kind == "json" and all(parsed(text) is None for text in references):
+        kind = kind_of(references)
+    suited = {
+        "calls": ["tool_call_match", "chrf" if spoken and kind_of(spoken) == "text" else "exact_match"],
         "json": ["exact_match", "valid_json", "field_f1"],
-        "label": ["exact_match"],
+        "worked": ["final_answer"],
+        "label": ["exact_match", "macro_f1"],
         "short": ["exact_match", "chrf"],
         "text": ["bleu", "chrf"] if any("references" in sample for sample in samples) else ["chrf"],
-    }[kind_of([sample["reference"] for sample in samples])]
+    }[kind]
+    return suited + ["tool_call_match"] * (kind != "calls" and spoken != references)
 
 # %% ../nbs/api/metrics.ipynb #82b2120b
 def score_answers(
@@ -252,50 +385,3 @@ def score_answers(
     if chosen.keys() & {"loss", "stop_rate"}:
         raise InputError("loss and stop_rate need the model, and not only its answers. Use measure_answers.")
     return {name: score_of(name, tally_metric(metric, samples)[0]) for name, metric in chosen.items()}
-
-# %% ../nbs/api/metrics.ipynb #80a81a44
-def _wilson(share: float, rows: float) -> tuple[float, float]:
-    # SciPy's own takes whole counts, and groups of unequal size are worth a fractional number of rows.
-    spread = float(stats.norm.ppf(0.975)) ** 2 / rows
-    middle, half = share + spread / 2, math.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    return (middle - half) / (1 + spread), (middle + half) / (1 + spread)
-
-
-def _newcombe(old: NDArray[np.bool_], new: NDArray[np.bool_], sizes: _Array) -> tuple[float, float]:
-    weights = sizes / sizes.sum()
-    rows = 1 / (weights**2).sum()
-    was, now, both = (min(1.0, float(weights[right].sum())) for right in (old, new, old & new))
-    covariance, spread = both - was * now, math.sqrt(was * (1 - was) * now * (1 - now))
-    if covariance > 0:
-        covariance = max(covariance - 0.5 / rows, 0)  # his continuity correction
-    correlation = covariance / spread if spread > 1e-9 else 0.0
-
-    def joined(a: float, b: float) -> float:
-        return math.sqrt(max(0, a**2 - 2 * correlation * a * b + b**2))
-
-    (was_low, was_high), (now_low, now_high) = _wilson(was, rows), _wilson(now, rows)
-    below, above = joined(now - now_low, was_high - was), joined(now_high - now, was - was_low)
-    return now - was - below, now - was + above
-
-# %% ../nbs/api/metrics.ipynb #3e1a9458
-def _is_share(counts: _Array) -> bool:
-    """Whether each group is wholly right or wholly wrong."""
-    return counts.shape[1] == 2 and any(counts[:, 1]) and all(part in (0, whole) for part, whole in counts)
-
-
-def paired_interval(name: str, old: Tally, new: Tally) -> tuple[float, float] | None:
-    """The 95% interval of `new` minus `old`. There is none unless both are of the same two or more groups."""
-    if old.keys() != new.keys() or len(new) < 2:
-        return None
-    was, now = (np.array([tally[group] for group in new]) for tally in (old, new))
-    if _is_share(was) and _is_share(now) and (was[:, 1] == now[:, 1]).all():
-        return _newcombe(was[:, 0] > 0, now[:, 0] > 0, now[:, 1])
-    if _is_share(now) and len(rates := np.unique(was[:, 0] / np.maximum(was[:, 1], 1))) == 1:
-        # A baseline that scores the same everywhere, as chance does, has no luck of its own.
-        low, high = _wilson(score_of(name, new), now[:, 1].sum() ** 2 / (now[:, 1] ** 2).sum())
-        return low - float(rates[0]), high - float(rates[0])
-    score, all_was, all_now = _scoring(name), was.sum(axis=0), now.sum(axis=0)
-    gains = [score(all_now - own) - score(all_was - other) for other, own in zip(was, now, strict=True)]
-    half = float(stats.t.ppf(0.975, len(gains) - 1) * np.sqrt((len(gains) - 1) * np.var(gains)))
-    gain = score(all_now) - score(all_was)
-    return (gain - half, gain + half) if math.isfinite(half) else None

@@ -19,7 +19,7 @@ from .errors import InputError
 from .evaluation import Comparison, Evaluation
 from .models.fast_path import choose_path
 from .planning.preflight import planned
-from .preparation import PreparedData
+from .preparation import TRAINED_FILE, PreparedData
 from .prompting import measure_prompted
 from .recipe import Recipe
 from .recipes import RECIPES
@@ -27,6 +27,8 @@ from .run_folder import files_of, open_folder, read_measurement, write_measureme
 from .run_folder.checkpoints import checkpoints_in, load_weights
 from .run_folder.files import LOCK_FILE, is_finished, locked, read_json
 from ft_notebooks.run_folder.identity import (
+    code_fingerprint,
+    held_out_fingerprint,
     resumed_settings,
     stored_settings,
     with_precision_of,
@@ -48,18 +50,10 @@ from ft_notebooks.training.dry_run import (
 from .training.steps import check_strategy
 
 # %% ../nbs/api/pipeline.ipynb #20c772f1
-def _preset(recipe: Recipe[SettingsT], profile: str, given: Mapping[str, object]) -> SettingsT:
-    """A profile's steps may suit only its own data. `quick` covers any other data once."""
-    preset = recipe.profile(profile)
-    own_data = preset.data is not None and given.get("data", preset.data) != preset.data
-    epochs = 1 if profile == "quick" else recipe.own_epochs.get(profile)
-    return preset.replace(epochs=epochs) if own_data and epochs else preset
-
-
 def _settings(
     recipe: Recipe[SettingsT], profile: str | None, out: Path | None, given: dict[str, object]
 ) -> SettingsT:
-    preset = _preset(recipe, profile or "quick", given)
+    preset = recipe.profile(profile or "quick")
     stored = resumed_settings(out, recipe.name, profile, type(preset), given) if out else None
     if stored:
         log.info(f"{out} holds a run already, so it goes on with its stored settings.")
@@ -94,8 +88,9 @@ def _check(recipe: Recipe[SettingsT], settings: SettingsT) -> PreparedData:
     return main_first(lambda: recipe.prepare(settings))
 
 # %% ../nbs/api/pipeline.ipynb #6304d976
-def _scoring(settings: Settings) -> dict[str, object]:
-    return {name: value for name, value in stored_settings(settings).items() if name in SCORING}
+def _scoring(recipe: Recipe[SettingsT], settings: SettingsT, data: PreparedData) -> dict[str, object]:
+    scoring = {name: value for name, value in stored_settings(settings).items() if name in SCORING}
+    return scoring | {"held_out": held_out_fingerprint(data), **code_fingerprint(recipe.measure)}
 
 
 def _own_metrics(settings: Settings) -> list[Metric]:
@@ -103,10 +98,12 @@ def _own_metrics(settings: Settings) -> list[Metric]:
     return [metric for metric in settings.metrics or () if callable(metric)]
 
 
-def _scored_otherwise(folder: Path, settings: Settings, given: Mapping[str, object]) -> bool:
-    stored = read_json(folder / "run.json", "settings")["settings"]
-    changed = (name in given and stored.get(name) != value for name, value in _scoring(settings).items())
-    return any(changed) or bool(_own_metrics(settings))
+def _scored_otherwise(folder: Path, scoring: Mapping[str, object], given: Mapping[str, object]) -> bool:
+    description = read_json(folder / "run.json", "settings")
+    stored = {name: description["settings"].get(name) for name in SCORING & given.keys()} | description.get(
+        "measured", {}
+    )
+    return any(scoring.get(name, value) != value for name, value in stored.items())
 
 # %% ../nbs/api/pipeline.ipynb #8c7311c4
 def _measure(
@@ -128,7 +125,7 @@ def _measure_base(
     recipe: Recipe[SettingsT], model: PreTrainedModel, data: PreparedData, settings: SettingsT, folder: Path
 ) -> tuple[Evaluation, Evaluation | None]:
     """The base model, zero-shot and few-shot. What an earlier start of this run measured is not measured again."""
-    scoring = _scoring(settings)
+    scoring, keeps = _scoring(recipe, settings, data), not is_finished(folder)  # a finished result stands
     before, prompted = (read_measurement(folder, stage, scoring) for stage in ("before", "prompted"))
     for kept in filter(None, (before, prompted)):
         kept.add_scores(_own_metrics(settings))
@@ -136,10 +133,12 @@ def _measure_base(
         log.info("The base model has been measured already.")
     else:
         before = _measure(recipe, model, data, settings, folder, "before")
-        write_measurement(folder, "before", before, scoring)
+        if keeps:
+            write_measurement(folder, "before", before, scoring)
     if not prompted:
         prompted = measure_prompted(model, data, settings, recipe.measure)
-        write_measurement(folder, "prompted", prompted, scoring)
+        if keeps:
+            write_measurement(folder, "prompted", prompted, scoring)
     return before, prompted
 
 # %% ../nbs/api/pipeline.ipynb #ab9fa804
@@ -179,12 +178,14 @@ def _fine_tune(recipe: Recipe[SettingsT], settings: SettingsT, data: PreparedDat
         whole = _whole_model(recipe, settings, checkpoint) if model is None else model
         after = _measure(recipe, whole, data, settings, folder, "after")
         comparison = Comparison(before, after, prompted=prompted)
-        write_result(folder, whole, data, history, comparison, recipe.save_model, _scoring(settings))
+        write_result(
+            folder, whole, data, history, comparison, recipe.save_model, _scoring(recipe, settings, data)
+        )
 
     on_main(measure_and_save)
 
 # %% ../nbs/api/pipeline.ipynb #f6df6c04
-_BEFORE_TRAINING = {"run.json", "metrics.jsonl", *files_of("before"), *files_of("prompted")}
+_BEFORE_TRAINING = {"run.json", TRAINED_FILE, "metrics.jsonl", *files_of("before"), *files_of("prompted")}
 
 
 @contextmanager
@@ -209,8 +210,14 @@ def run_recipe(recipe: Recipe[SettingsT], given: dict[str, Any]) -> Run:
     facts: dict[str, object] = {"profile": {"name": profile or "quick"}}
     if recipe.name not in RECIPES:
         facts["own_loading"] = not recipe.loads_as_usual
+        facts["code"] = code_fingerprint(recipe.loss, recipe.load_base, recipe.adapt, recipe.make_trainer)
     folder = on_main(lambda: open_folder(recipe.name, settings, data, out, **facts))
-    if on_main(lambda: is_finished(folder) and not _scored_otherwise(folder, settings, given)):
+    scoring = _scoring(recipe, settings, data)
+    if on_main(
+        lambda: (
+            is_finished(folder) and not (_own_metrics(settings) or _scored_otherwise(folder, scoring, given))
+        )
+    ):
         log.info("That run is finished, so it is not trained again.")
     else:
         with locked(folder), _cleaning_up(folder), planned(recipe.name, settings, data, recipe.adapt_empty):

@@ -6,9 +6,11 @@
 __all__ = ['PreparedData', 'prepare_data']
 
 # %% ../nbs/api/preparation.ipynb #ed977012
+import json
 import random
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from datasets import Dataset
@@ -17,11 +19,12 @@ from .checks import Checker
 from .checks.report import DataReport, column_of
 from .data import LoadedData, iter_rows, read_data, translation_prompt
 from .data.conversations import Turn
-from .data.splitting import find_overlap, split_positions
+from .data.sources import SAMPLES
+from .data.splitting import is_among, keys_of, overlapping, split_positions
 from .errors import InputError
 from .runtime.hub import context_window
 from .runtime.messages import log, summarize
-from .settings import Settings
+from .settings import DataOptions, Settings, SettingsT
 from .templates import MakeLabels
 
 if TYPE_CHECKING:
@@ -37,15 +40,24 @@ class PreparedData:
     train_rows: Dataset
     held_out_rows: Dataset
     report: DataReport = field(repr=False)
+    settings: Settings = field(repr=False)  # that it was prepared with
+    trained: frozenset[str] = field(repr=False)  # the keys of the training rows, and of those of earlier runs
     prompt_prefix: str = ""  # what was put before each source text, and must be at inference too
     system: str | None = None  # the system prompt that was given, or that every training row has
     systems_differ: bool = False
+    tools: list[dict[str, Any]] | None = None  # those that every training row has
+    single_turn: bool = False
     language_pairs: tuple[tuple[str, str], ...] = ()
     validation: Dataset | None = None  # examples that the recipe has already taken out of `train`
 
     def as_prompted(self, messages: list[Turn]) -> list[Turn]:
         """What the model is given, to answer a held-out conversation."""
         return messages
+
+    def answer_limit(self, most: int, *more: Dataset) -> int:
+        """About twice the tokens of the longest answer that is held out or in `more` examples, and `most` at most."""
+        longest = max(column_of(each, "trained_tokens").max() for each in (self.held_out, *more))
+        return min(most, 2 * int(longest) + 8)
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -86,75 +98,169 @@ def _refuse_many_dropped(report: DataReport) -> None:
         )
 
 # %% ../nbs/api/preparation.ipynb #8c12554a
-def _systems_and_pairs(rows: Dataset) -> tuple[list[str | None], tuple[tuple[str, str], ...]]:
-    """Up to two of the conversations' system prompts, or None for having none, and all their language pairs."""
-    systems: dict[str | None, None] = {}
-    pairs: dict[tuple[str, str], None] = {}
+@dataclass(frozen=True)
+class _Conventions:
+    systems: list[str | None]  # up to two, with None for having none
+    tools: list[list[dict[str, Any]] | None]  # likewise
+    pairs: tuple[tuple[str, str], ...]
+    single_turn: bool
+
+
+def _conventions(rows: Dataset) -> _Conventions:
+    systems: list[str | None] = []
+    tools: list[list[dict[str, Any]] | None] = []
+    pairs, single_turn = dict[tuple[str, str], None](), True
     for row in iter_rows(rows):
-        if (messages := row["messages"]) and len(systems) < 2:
-            systems[messages[0]["content"] if messages[0]["role"] == "system" else None] = None
+        if messages := row["messages"]:
+            system = messages[0]["content"] if messages[0]["role"] == "system" else None
+            systems += [system] * (len(systems) < 2 and system not in systems)
+            tools += [row["tools"]] * (len(tools) < 2 and row["tools"] not in tools)
+            single_turn &= sum(turn["role"] == "user" for turn in messages) == 1
         if languages := row["languages"]:
             pairs[languages[0], languages[1]] = None
-    return list(systems), tuple(pairs)
+    return _Conventions(systems, tools, tuple(pairs), single_turn and bool(systems))
 
 
-def _shared_system(given: str | None, systems: list[str | None], held_out: Dataset) -> str | None:
-    system = given or (systems[0] if len(systems) == 1 else None)
-    if len(systems) > 1 and not system:
-        log.warning(
-            "The training rows differ in their system prompts, so the run stores none. When you use it, give "
-            "the one you want with system= (--system)."
+def like_training(settings: SettingsT, rows: Dataset | None) -> SettingsT:
+    """`settings` for reading held-out data beside these training `rows`."""
+    if rows is None or not settings.strict_split:
+        return settings
+    found = _conventions(rows)
+    return settings.replace(system=settings.system or (found.systems[0] if len(found.systems) == 1 else None))
+
+
+def read_both(settings: Settings) -> tuple[LoadedData | None, LoadedData | None]:
+    """The training data, and the held-out data."""
+    train = None if settings.data is None else read_data(settings.data, settings)
+    if settings.eval_data is None:
+        return train, None
+    return train, read_data(settings.eval_data, like_training(settings, train.rows if train else None))
+
+# %% ../nbs/api/preparation.ipynb #f816413b
+TRAINED_FILE = "trained.json"
+
+
+def _read_again(folder: Path) -> frozenset[str]:
+    stored = json.loads((folder / "run.json").read_bytes())
+    values = {each.name: stored["settings"].get(each.name, each.default) for each in fields(DataOptions)}
+    if languages := stored["languages"]:
+        values["source_language"], values["target_language"] = languages
+    sources = stored["settings"]["data"]
+    sources = [
+        SAMPLES / each if (SAMPLES / each).is_file() else each
+        for each in ([sources] if isinstance(sources, str) else sources)
+    ]
+    report = json.loads((folder / "report.json").read_bytes())
+    rows = read_data(sources, DataOptions(**values)).rows
+    rows = rows.take(min(len(rows), report["data"]["rows_read"]))  # any others were added since
+    if stored["settings"]["eval_data"] is None:
+        size = stored["settings"]["held_out"]
+        rows = rows.select(
+            split_positions(rows, size if size < 1 else int(size), stored["settings"]["seed"], strict=False)[
+                0
+            ]
         )
-    elif system and None in _systems_and_pairs(held_out)[0]:
-        log.warning(
-            "Some held-out rows lack the system prompt that the training rows share, and are measured without "
-            "it. To give it to them too, as `evaluate` and `generate` will, set system= (--system)."
-        )
-    return system
+    return keys_of(rows) | _trained_before(stored["settings"].get("start_from"), stored["settings"]["model"])
+
+
+def _trained_before(*starts: str | None) -> frozenset[str]:
+    """The keys of the rows behind any of these that is a run, or lies in one."""
+    keys: frozenset[str] = frozenset()
+    for start in (
+        Path(each).expanduser().resolve() for each in starts if each and Path(each).expanduser().exists()
+    ):
+        if folder := next(
+            (each for each in [start, *start.parents][:3] if (each / "run.json").is_file()), None
+        ):
+            try:
+                listed = (folder / TRAINED_FILE).exists()
+                keys |= (
+                    set(json.loads((folder / TRAINED_FILE).read_bytes())["keys"])
+                    if listed
+                    else _read_again(folder)
+                )
+            except (InputError, OSError, ValueError, KeyError, TypeError):
+                log.warning(
+                    f"{folder} cannot say which rows it was trained on. Make sure that none of them is held out."
+                )
+    return keys
 
 # %% ../nbs/api/preparation.ipynb #bcffb253
+def _split(
+    settings: Settings, report: DataReport, apart: DataReport | None, earlier: frozenset[str]
+) -> tuple[list[int], list[int]]:
+    """The positions of the training rows in `report`, and of the held-out ones there or in `apart`."""
+    if apart:
+        held = [position for position, row in enumerate(iter_rows(apart.rows)) if not is_among(row, earlier)]
+        if not held:
+            raise InputError(
+                "The model was trained on every held-out row. Give new ones, as eval_data= (--eval-data)."
+            )
+        if seen := apart.rows_kept - len(held):
+            log.warning(
+                f"{seen:,} of the {apart.rows_kept:,} held-out rows are left out, since the model was trained on them."
+            )
+        kept = [] if report is apart else list(range(report.rows_kept))
+    else:
+        size = settings.held_out if settings.held_out < 1 else int(settings.held_out)
+        kept, held = split_positions(
+            report.rows, size, settings.seed, strict=settings.strict_split, trained=earlier
+        )
+        log.info(
+            f"No held-out data was given, so {len(held):,} of the rows are set aside (seed {settings.seed})."
+        )
+    if kept and settings.strict_split and (apart or settings.group_by):
+        overlap = overlapping(report.rows.select(kept), (apart or report).rows.select(held))
+        if len(overlap) == len(kept):
+            raise InputError(
+                "Every training row overlaps the held-out rows. Leave eval_data (--eval-data) out, and some "
+                "are set aside."
+            )
+        if overlap:
+            counts = f"{len(overlap):,} of the {len(kept):,} training rows overlap the held-out set, and are left out."
+            log.warning("\n".join([counts, *summarize(list(overlap.values()))]))
+        report.findings.extend(overlap.values())
+        kept = [position for number, position in enumerate(kept) if number not in overlap]
+    return kept, held
+
+
 def _subset(report: DataReport, positions: list[int]) -> tuple[Dataset, Dataset]:
     """The rows at `positions`, and their examples."""
     examples = np.isin(column_of(report.examples, "row"), positions).nonzero()[0]
     return report.rows.select(positions), report.examples.select(examples)
 
-
+# %% ../nbs/api/preparation.ipynb #9dd2ce4a
 def assemble(settings: Settings, train: DataReport | None, held_out: DataReport | None) -> PreparedData:
     """The last step of `prepare_data`, from the checked training and held-out rows."""
     if (report := train or held_out) is None:
         raise InputError("There is no data. Give data= (--data).")
     if train and not settings.allow_dropped:
         _refuse_many_dropped(train)
-    if held_out:
-        kept, held = list(range(train.rows_kept if train else 0)), list(range(held_out.rows_kept))
-    else:
-        size = settings.held_out if settings.held_out < 1 else int(settings.held_out)
-        kept, held = split_positions(report.rows, size, settings.seed)
-        log.info(
-            f"No held-out data was given, so {len(held):,} of the rows are set aside (seed {settings.seed})."
-        )
+    earlier = _trained_before(settings.start_from, settings.model)
+    kept, held = _split(settings, report, held_out, earlier if settings.strict_split else frozenset())
     if train and held_out:
-        overlap = find_overlap(train.rows, held_out.rows)
-        train.findings.extend(overlap + held_out.findings)
-        for line in summarize(overlap):
-            log.warning(line)
+        train.findings.extend(held_out.findings)
     if (most := settings.max_eval_rows) is not None and len(held) > most:
         log.info(f"Measuring {most:,} of the {len(held):,} held-out rows (max_eval_rows).")
         held = sorted(random.Random(settings.seed).sample(held, most))
     train_rows, train_examples = _subset(report, kept)
     held_rows, held_examples = _subset(held_out or report, held)
-    systems, pairs = _systems_and_pairs(train_rows)
-    languages = report.rows[0]["languages"] if len(pairs) < 2 else None
+    found = _conventions(train_rows)
+    languages = report.rows[0]["languages"] if len(found.pairs) < 2 else None
     return PreparedData(
         train=train_examples,
         held_out=held_examples,
         train_rows=train_rows,
         held_out_rows=held_rows,
         report=report,
+        settings=settings,
+        trained=keys_of(train_rows) | earlier,
         prompt_prefix=translation_prompt("", *languages) if languages else "",
-        system=_shared_system(settings.system, systems, held_rows),
-        systems_differ=len(systems) > 1,
-        language_pairs=pairs,
+        system=settings.system or (found.systems[0] if len(found.systems) == 1 else None),
+        systems_differ=len(found.systems) > 1,
+        tools=found.tools[0] if len(found.tools) == 1 else None,
+        single_turn=found.single_turn,
+        language_pairs=found.pairs,
     )
 
 # %% ../nbs/api/preparation.ipynb #cc062a8f
@@ -177,6 +283,4 @@ def prepare_loaded(
 # %% ../nbs/api/preparation.ipynb #2b6e92d2
 def prepare_data(settings: Settings, *, tokenizer: "PreTrainedTokenizerBase | None" = None) -> PreparedData:
     """Read and check `settings.data` and `settings.eval_data`, and log what was found."""
-    sources = settings.data, settings.eval_data
-    train, held_out = (None if source is None else read_data(source, settings) for source in sources)
-    return prepare_loaded(settings, train, held_out, tokenizer)
+    return prepare_loaded(settings, *read_both(settings), tokenizer)

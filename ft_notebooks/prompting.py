@@ -20,7 +20,6 @@ from .checks import EXAMPLE_COLUMNS, stored_example
 from .checks.report import column_of
 from .data import iter_rows, store_batches
 from .data.conversations import Turn, is_answer
-from .data.splitting import opening_key
 from .evaluation import Evaluation, measure_answers
 from .metrics import fields_of, kind_of, parsed
 from .preparation import PreparedData
@@ -38,12 +37,11 @@ def _exchanges(data: PreparedData, seed: int) -> list[_Exchange]:
     """The first question and answer of some training rows, in a seeded order."""
     count = len(data.train_rows)
     rows = data.train_rows.select(random.Random(seed).sample(range(count), min(count, _ROWS_LOOKED_AT)))
-    held_out = {opening_key(row["messages"], row["text"]) for row in iter_rows(data.held_out_rows)}
     found = []
     for row in iter_rows(rows):
         turns = [turn for turn in row["messages"] or () if turn["role"] != "system"][:2]
         plain = [turn["role"] for turn in turns] == ["user", "assistant"] and not turns[1].get("tool_calls")
-        if plain and is_answer(turns[1]) and opening_key(turns, None) not in held_out:
+        if plain and is_answer(turns[1]):
             found.append((turns[0]["content"], turns[1]["content"]))
     return found
 
@@ -134,7 +132,9 @@ def measure_prompted(
     room = settings.max_length
     if window := context_window(model.config):
         longest = int(column_of(data.held_out, "tokens").max())
-        room = min(room, window - longest - min(settings.max_new_tokens, (window - longest) // 2))
+        room = min(
+            room, window - longest - min(data.answer_limit(settings.max_new_tokens), (window - longest) // 2)
+        )
     told = _FewShotData(
         **{each.name: getattr(data, each.name) for each in fields(PreparedData)},
         task=settings.task or _described([answer for _, answer in exchanges]),

@@ -84,6 +84,9 @@ class Recipe(Generic[SettingsT]):
             )
         if not self.profiles or not all(isinstance(each, Settings) for each in self.profiles.values()):
             raise InputError('profiles maps names to settings, such as {"quick": LoraSettings()}.')
+        for name, each in self.profiles.items():
+            if each.data is not None or self.name in recipes.RECIPES:  # or its values are meant for any data
+                each.make_profile(self.own_epochs.get(name))
 
     def profile(self, name: str) -> SettingsT:
         """The settings of the profile of this name."""

@@ -14,6 +14,7 @@ import math
 import re
 import tomllib
 import types
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
@@ -160,8 +161,8 @@ class DataOptions:
 # %% ../nbs/api/settings.ipynb #5465bb75
 Metric: TypeAlias = Callable[[str, str], float]
 METRIC_NAMES = (
-    *("exact_match", "valid_json", "field_f1", "chrf", "bleu", "bleu_uncased", "rouge_l"),
-    *("stop_rate", "same_language", "loop_rate"),
+    *("exact_match", "macro_f1", "valid_json", "field_f1", "tool_call_match", "final_answer"),
+    *("chrf", "bleu", "bleu_uncased", "rouge_l", "stop_rate", "same_language", "loop_rate"),
 )
 
 
@@ -206,8 +207,9 @@ class Traits:
 
 # %% ../nbs/api/settings.ipynb #44aec4dd
 SettingsT = TypeVar("SettingsT", bound="Settings")
-SCORING = frozenset({"metrics", "task", "prompted", "prompted_examples", "num_beams"})
+SCORING = frozenset({"metrics", "task", "prompted", "prompted_examples", "num_beams", "max_new_tokens"})
 _OUTDATES = (("data", "eval_data"), ("epochs", "max_steps"), ("max_steps", "epochs"))
+_NO_LIMIT = 32_768  # tokens
 _TOKENS = (lambda tokens: all(map(_is_text, tokens)), "texts such as '<call>'")
 _MAPPING = (lambda value: isinstance(value or {}, Mapping), "a mapping of names to values")
 
@@ -218,13 +220,14 @@ class _SettingRoles:
     from_start: ClassVar[frozenset[str]] = frozenset()  # taken over from the run in `start_from`
     # These do not change what is learned, or count through a fingerprint, so a stopped run may go on with others.
     free_to_change: ClassVar[frozenset[str]] = SCORING | {
-        *("model", "revision", "data", "eval_data", "chat_template", "callbacks"),
+        *("model", "revision", "data", "eval_data", "chat_template", "start_from", "callbacks"),
+        *("strict_split", "source_language", "target_language"),
         *("save_steps", "keep_checkpoints", "report_to"),
         *("device", "micro_batch_tokens", "activation_checkpointing", "fast_path"),
     }
     # What was true of the machine and the files that a run was trained with, and need not be when it is opened.
     not_carried_over: ClassVar[frozenset[str]] = frozenset(
-        {"device", "precision", "trust_remote_code", "chat_template", "callbacks", "metrics"}
+        {"device", "precision", "trust_remote_code", "chat_template", "callbacks", "metrics", "strict_split"}
         | {"data", "eval_data", "encoding", "separator", "sheet", "header_row", "aligned"}
     )
 
@@ -232,9 +235,42 @@ class _SettingRoles:
         """What these settings mean to shared code."""
         return Traits()
 
+# %% ../nbs/api/settings.ipynb #b65d76d5
+_FOR_OTHER_DATA = {
+    "max_steps": None,
+    "min_steps": 400,
+    "max_new_tokens": _NO_LIMIT,
+    "held_out": 0.1,
+    "validation": 0.1,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Profile(DataOptions, _SettingRoles):
+    _for_other_data: ClassVar[Mapping[str, object]] = {}
+
+    def make_profile(self, epochs: float | None = None) -> None:
+        """Mark these settings as a recipe's profile. On other data, it takes at least `epochs`."""
+        self._set(_for_other_data=_FOR_OTHER_DATA | ({"epochs": epochs} if epochs else {}))
+
+    def replace(self, **changes: object) -> Self:
+        """A copy with some values changed. New `data` also forgets the values that suited only the old data."""
+        self.refuse_unknown(changes, "This recipe has no setting")
+        if changes.get("epochs") or changes.get("max_steps"):
+            changes.setdefault("min_steps", 0)
+        for given, outdated in _OUTDATES:
+            if changes.get(given) is not None:
+                changes.setdefault(outdated, None)
+        waiting = {name: value for name, value in self._for_other_data.items() if name not in changes}
+        if changes.get("data") not in (None, vars(self)["data"]):
+            changes, waiting = {"task": None} | waiting | changes, {}
+        changed = replace(self, **changes)  # type: ignore[arg-type]  # __post_init__ checks them
+        changed._set(_for_other_data=waiting)
+        return changed
+
 # %% ../nbs/api/settings.ipynb #335e74b5
 @dataclass(frozen=True, kw_only=True)
-class Settings(DataOptions, _SettingRoles):
+class Settings(_Profile):
     """What to train, on which data, and how."""
 
     model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of the base model")
@@ -245,6 +281,9 @@ class Settings(DataOptions, _SettingRoles):
     data: Any = setting(None, "training data: files, folders or Hub data sets")
     eval_data: Any = setting(None, "held-out data; without it, rows are set aside from the training data")
     held_out: float = setting(0.1, "share (below 1) or number of rows to set aside", above=0)
+    strict_split: bool = setting(
+        True, "keep held-out questions out of training; off in runs stored without it"
+    )
     max_length: int = setting(1024, "most tokens in an example, or in an encoder's source", at_least=2)
     max_target_length: int = setting(128, "most tokens in an encoder-decoder's target", at_least=2)
     train_on_prompts: bool = setting(False, "take the loss on every token, not only on the answers")
@@ -252,6 +291,7 @@ class Settings(DataOptions, _SettingRoles):
 
     epochs: float | None = setting(None, "passes over the data (1 if no length is given)", above=0)
     max_steps: int | None = setting(None, "optimizer steps, in place of epochs", at_least=1)
+    min_steps: int = setting(0, "repeat few rows up to so many steps, with early stopping", at_least=0)
     batch_size: int = setting(8, "examples per optimizer step: the effective batch size", at_least=1)
     micro_batch_tokens: int = setting(1024, "most tokens in a forward pass; lower it on OOM", at_least=1)
     learning_rate: float = setting(1e-4, "peak learning rate", above=0)
@@ -271,7 +311,9 @@ class Settings(DataOptions, _SettingRoles):
     trainer_args: Mapping[str, Any] | None = setting(None, "more arguments of the trainer's config", _MAPPING)
 
     max_eval_rows: int | None = setting(None, "measure a seeded sample of the held-out rows", at_least=1)
-    max_new_tokens: int = setting(256, "most tokens in a generated answer", at_least=1)
+    max_new_tokens: int = setting(
+        _NO_LIMIT, "cap on an answer's tokens, which follow the references", at_least=1
+    )
 
     validation: float = setting(0.1, "share (below 1) or number of validation rows; 0 for none", at_least=0)
     validate_steps: int | None = setting(None, "steps between validations; by default 10 a run", at_least=1)
@@ -284,7 +326,7 @@ class Settings(DataOptions, _SettingRoles):
     task: str | None = setting(None, "a description of the task, for the few-shot baseline")
     prompted: bool = setting(True, "also measure a few-shot baseline: the base model with task and examples")
     prompted_examples: int = setting(8, "most training rows that the few-shot baseline is shown", at_least=0)
-    num_beams: int = setting(1, "width of beam search; 1 is greedy decoding", at_least=1)
+    num_beams: int = setting(1, "width of beam search; 1 is greedy decoding", at_least=1, below=65)
 
     start_from: str | None = setting(None, "a finished run, or a PEFT adapter, to train further")
     new_tokens: Sequence[str] = setting((), "tokens to add to the vocabulary, and to train", _TOKENS)
@@ -300,16 +342,6 @@ class Settings(DataOptions, _SettingRoles):
             raise InputError(f"callbacks takes TrainerCallback objects, in Python, not {self.callbacks!r}.")
         if "hub_token" in (self.trainer_args or {}):
             raise InputError("hub_token would be saved in every checkpoint. Set the HF_TOKEN variable.")
-
-    def replace(self, **changes: object) -> Self:
-        """A copy with some values changed. New `data` also forgets the old data's held-out set and `task`."""
-        self.refuse_unknown(changes, "This recipe has no setting")
-        for given, outdated in _OUTDATES:
-            if changes.get(given) is not None:
-                changes.setdefault(outdated, None)
-        if changes.get("data") not in (None, self.data):
-            changes.setdefault("task", None)
-        return replace(self, **changes)  # type: ignore[arg-type]  # __post_init__ checks them
 
 # %% ../nbs/api/settings.ipynb #4479207d
 _SET_BY_PEFT = {
@@ -371,8 +403,19 @@ class LoraSettings(Settings):
         return changed
 
 # %% ../nbs/api/settings.ipynb #9021f946
+def _each_once(pairs: Sequence[tuple[Any, object]]) -> dict[object, object]:
+    for name, count in Counter(str(name).replace("-", "_") for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{name} is given twice")
+    return dict(pairs)
+
+
 class _Yaml(yaml.SafeLoader):
-    """PyYAML takes 1e-4, which is how everyone writes a learning rate, for text."""
+    """PyYAML lets the last of two equal keys win, and takes 1e-4, a usual learning rate, for text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, object]:
+        _each_once([(key.value, None) for key, _ in node.value])
+        return super().construct_mapping(node, deep)
 
 
 _Yaml.add_implicit_resolver(
@@ -381,7 +424,7 @@ _Yaml.add_implicit_resolver(
 
 _PARSERS: dict[str, Callable[[str], object]] = {
     ".toml": tomllib.loads,
-    ".json": json.loads,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_each_once),
     **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _Yaml)),
 }
 
@@ -393,7 +436,7 @@ def _read_config(path: str) -> dict[str, object]:
         raise InputError(f"{path}: a config file's name must end in one of {', '.join(_PARSERS)}.")
     try:
         values = _PARSERS[file.suffix.lower()](file.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         reason = error.strerror if isinstance(error, OSError) else " ".join(str(error).split())
         raise InputError(
             f"Cannot read the config {path} ({reason}). Check its path, its syntax, and that it is UTF-8."

@@ -7,13 +7,13 @@ __all__ = ['held_out_loss', 'Evaluation', 'measure_answers', 'Comparison']
 
 # %% ../../nbs/api/evaluation/evaluation.ipynb #47a625f1
 import html
+import random
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,16 +24,18 @@ from ..batching import Collator, micro_batches, pack_batch
 from ..batching.attention import attending_in_packs, placed, with_layout
 from ..checks.report import column_of
 from ..data import StoredRow, iter_rows
-from ..data.conversations import is_answer
+from ..data.conversations import Turn, is_answer
+from ..data.splitting import question_keys, text_key
 from ..errors import InputError
-from .mistakes import Mistakes, answer_table, mistakes_in
-from ..generation import decoding_options, evaluating, generate_from_ids
+from .baselines import cheap_answers
+from .mistakes import Mistakes, answer_table, class_tables, mistakes_in
+from .verdicts import UNDECIDED, Gain, ValidationLoss, advice_on_curve, gains_of
+from ..generation import decoding_options, evaluating, expected, generate_from_ids
 from ft_notebooks.metrics import (
     Sample,
     Tally,
-    group_of,
-    lower_is_better,
-    paired_interval,
+    direction_of,
+    references_of,
     score_of,
     suited_metrics,
     tally_metric,
@@ -42,7 +44,7 @@ from ft_notebooks.metrics import (
 from ..models.fast_path import choose_path, longest_measured_packed, measuring_layers
 from ..models.loss import token_losses
 from ..preparation import PreparedData
-from ..runtime.messages import log, progress_bar
+from ..runtime.messages import progress_bar
 from ..settings import Settings, checked_metrics, metric_name
 from ..templates import IGNORED, Example, renderer_for
 from ..viewer import Block, Table, blocks_as_html, blocks_as_text
@@ -100,6 +102,8 @@ class Evaluation:
     notes: dict[str, str] = field(default_factory=dict, repr=False)
     tallies: dict[str, Tally] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
     main_metric: str = field(default="loss", repr=False, compare=False, kw_only=True)
+    baselines: dict[str, "Evaluation"] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
+    directions: dict[str, int] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
 
     def add_tally(self, name: str, tally: Tally) -> None:
         """Add a score from its counts: for each group of rows, the part and the whole."""
@@ -118,6 +122,12 @@ class Evaluation:
             self.add_tally(metric_name(metric), tally)
             if signature:
                 self.notes[f"{metric}_signature"] = signature
+            if callable(metric):
+                self.directions[name := metric_name(metric)] = direction_of(metric, self.samples)
+                if not self.directions[name]:
+                    self.notes[name] = f"no verdict until you set {name}.greater_is_better to True or False"
+        for baseline in self.baselines.values():
+            baseline.add_scores([metric for metric in chosen if baseline.samples and metric != "stop_rate"])
         if chosen and self.main_metric == "loss":
             self.main_metric = metric_name(chosen[0])
 
@@ -132,15 +142,15 @@ class Evaluation:
         return mistakes_in(self.samples, show)
 
 # %% ../../nbs/api/evaluation/evaluation.ipynb #fe9d77e2
-def prompt_of(row: StoredRow) -> str:
-    """A row's prompt, as it is shown and stored."""
-    asked = (turn["content"] for turn in row["messages"] or () if turn["role"] == "user")
-    return str(row["source"] or next(asked, row["text"]))
+def row_groups(rows: Sequence[StoredRow]) -> list[str]:
+    """Each row's group: its value in `group_by`, or its question, whatever language it is to be put into."""
+    questions = question_keys(row | {"languages": None} for row in rows)
+    return [text_key(row["group"]) if row["group"] else key for row, key in zip(rows, questions, strict=True)]
 
 
 def example_groups(data: PreparedData) -> list[str]:
     """The group of each held-out example. One row may give several examples."""
-    groups = [group_of(prompt_of(row)) for row in iter_rows(data.held_out_rows)]
+    groups = row_groups(list(iter_rows(data.held_out_rows)))
     known = "row" in getattr(data.held_out, "column_names", ())
     rows, numbers = np.unique(
         column_of(data.held_out, "row") if known else np.arange(len(data.held_out)), return_inverse=True
@@ -154,6 +164,21 @@ def loss_tally(model: PreTrainedModel, data: PreparedData, settings: Settings) -
     """The held-out loss, row by row."""
     return tally_of(example_groups(data), _example_losses(model, data.held_out, settings.micro_batch_tokens))
 
+# %% ../../nbs/api/evaluation/evaluation.ipynb #58b0925d
+def _answer_places(turns: Sequence[Turn]) -> list[int]:
+    return [at for at in range(1, len(turns)) if is_answer(turns[at])]
+
+
+def drawn_turns(row: StoredRow, data: PreparedData) -> list[Turn]:
+    """The conversation up to and with the answer that is scored. None that lies past `max_length` is drawn."""
+    turns = row["messages"] or []
+    places = _answer_places(turns)
+    if len(places) > 1:
+        texts = [turn["content"][: 20 * data.settings.max_length] for turn in turns]
+        sizes = np.cumsum([len(ids) + 4 for ids in data.tokenizer(texts, verbose=False)["input_ids"]])
+        places = [at for at in places if sizes[at] <= data.settings.max_length] or places[:1]
+    return turns[: random.Random("".join(turn["content"] for turn in turns).encode()).choice(places) + 1]
+
 
 def answer_samples(
     model: PreTrainedModel,
@@ -162,44 +187,80 @@ def answer_samples(
     max_new_tokens: int,
     num_beams: int = 1,
 ) -> list[Sample]:
-    """The model's answer to each row, beside its reference."""
-    renderer = renderer_for(data.tokenizer, model.config)
+    """The model's answer to each row that is a conversation, beside its reference."""
+    renderer, rows = renderer_for(data.tokenizer, model.config), [row for row in rows if row["messages"]]
     prompts, samples = [], []
-    for row in rows:
-        if messages := row["messages"]:
-            first = next(index for index in range(1, len(messages)) if is_answer(messages[index]))
-            prompts.append(renderer.prompt_ids(data.as_prompted(messages[:first]), tools=row["tools"]))
-            prompt, answer = row["source"] or messages[first - 1]["content"], messages[first]
-            samples.append(Sample(prompt=prompt, reference=answer["content"], output="", stopped=False))
-            if "references" in answer:
-                samples[-1]["references"] = answer["references"]
-    answers = generate_from_ids(
-        model, data.tokenizer, prompts, max_new_tokens, 48, **decoding_options(num_beams=num_beams)
-    )
+    for row, group in zip(rows, row_groups(rows), strict=True):
+        *asked, answer = drawn_turns(row, data)
+        prompts.append(renderer.prompt_ids(data.as_prompted(asked), tools=row["tools"]))
+        others = [{"role": "assistant", "content": text} for text in answer.get("references", ())]
+        reference, *references = (
+            expected(data.tokenizer, each, row["tools"]).answer for each in [answer, *others]
+        )
+        prompt = row["source"] if row["source"] and len(_answer_places(asked)) == 0 else asked[-1]["content"]
+        samples.append(Sample(prompt=prompt, reference=reference, output="", stopped=False, group=group))
+        if references:
+            samples[-1]["references"] = references
+    options = decoding_options(num_beams=num_beams)
+    tools, limit = [row["tools"] for row in rows], data.answer_limit(max_new_tokens)
+    answers = generate_from_ids(model, data.tokenizer, prompts, limit, 48, tools=tools, **options)
     for sample, written in zip(samples, answers, strict=True):
-        sample["output"], sample["stopped"] = written.text, written.stopped
+        sample["output"], sample["stopped"] = written.answer, written.stopped
+        if written.reasoning:
+            sample["reasoning"] = written.reasoning
     return samples
 
-# %% ../../nbs/api/evaluation/evaluation.ipynb #472d4080
+# %% ../../nbs/api/evaluation/evaluation.ipynb #1ffb88c5
+def _as_read(turns: Sequence[Turn], data: PreparedData) -> str:
+    system = [turn["content"] for turn in turns[:1] if turn["role"] == "system" and data.systems_differ]
+    return "\n".join([*system, turns[-1]["content"].removeprefix(data.prompt_prefix)])
+
+
+def _training_exchanges(data: PreparedData) -> list[tuple[str, str]]:
+    rows, exchanges = data.train_rows, []
+    if len(rows) > 100_000:
+        rows = rows.select(sorted(random.Random(0).sample(range(len(rows)), 100_000)))
+    for row in iter_rows(rows):
+        for at in _answer_places(turns := row["messages"] or []):
+            exchanges.append(
+                (_as_read(turns[:at], data), expected(data.tokenizer, turns[at], row["tools"]).answer)
+            )
+    return random.Random(0).sample(exchanges, len(exchanges))  # a file may be sorted by its answers
+
+
 def with_answers(
     evaluation: Evaluation, model: PreTrainedModel, data: PreparedData, settings: Settings
 ) -> Evaluation:
-    """Add the model's answers to `evaluation`, and their scores."""
-    limit = settings.max_new_tokens
-    samples = evaluation.samples = answer_samples(model, data, data.held_out_rows, limit, settings.num_beams)
+    """Add the model's answers to `evaluation`, those of the baselines that need no model, and their scores."""
+    rows, limit = [row for row in iter_rows(data.held_out_rows) if row["messages"]], settings.max_new_tokens
+    samples = evaluation.samples = answer_samples(model, data, rows, limit, settings.num_beams)
+    suited = []
     if samples:
         references = data.tokenizer(
             [each["reference"] for each in samples], add_special_tokens=False, verbose=False
         )
         if long := sum(len(ids) >= limit for ids in references["input_ids"]):
-            log.warning(
-                f"{long:,} of {len(samples):,} held-out answers are longer than the {limit} tokens that the model "
-                "may write, which lowers its scores. Raise max_new_tokens (--max-new-tokens)."
+            evaluation.notes["stop_rate"] = (
+                f"{long:,} references are longer than max_new_tokens, which is {limit}"
             )
         evaluation.add_tally("stop_rate", tally_metric("stop_rate", samples)[0])
-    suited = suited_metrics(samples) if samples else []
+        exchanges, asked = (
+            _training_exchanges(data),
+            [_as_read(drawn_turns(row, data)[:-1], data) for row in rows],
+        )
+        for name, outputs in cheap_answers(exchanges, asked).items():
+            evaluation.baselines[name] = Evaluation({}, with_outputs(samples, outputs))
+        suited = suited_metrics(samples, [answer for _, answer in exchanges[:2000]])
     evaluation.add_scores(suited if settings.metrics is None else settings.metrics)
     return evaluation
+
+
+def with_outputs(samples: Sequence[Sample], outputs: Sequence[str]) -> list[Sample]:
+    """The same prompts and references, with a baseline's answers."""
+    return [
+        each | {"output": text, "stopped": True, "reasoning": ""}
+        for each, text in zip(samples, outputs, strict=False)
+    ]
 
 # %% ../../nbs/api/evaluation/evaluation.ipynb #85527b47
 def measure_answers(model: PreTrainedModel, data: PreparedData, settings: Settings) -> Evaluation:
@@ -211,41 +272,25 @@ def measure_answers(model: PreTrainedModel, data: PreparedData, settings: Settin
 
 # %% ../../nbs/api/evaluation/evaluation.ipynb #564ad642
 HEADINGS = {"before": "zero-shot", "prompted": "few-shot", "after": "trained"}  # by their stored names
-_FEWEST_PROMPTS = 10
-_UNDECIDED = "too few rows to tell"
+_IN_WORDS = {
+    "majority": "the commonest answer",
+    "nearest row": "the nearest training row",
+    "linear": "TF-IDF with logistic regression",
+}
 
 
-class _Gain(NamedTuple):
-    baseline: str
-    interval: tuple[float, float] | None
-    verdict: str
-
-    def shown_interval(self) -> str:
-        return "{:+.3f} to {:+.3f}".format(*self.interval) if self.interval else "-"
+def heading_of(name: str) -> str:
+    """How a stage or a baseline is shown."""
+    return HEADINGS.get(name, name.replace("_", " "))
 
 
-def _gains(columns: Mapping[str, Evaluation]) -> dict[str, _Gain]:
-    """For each metric, the gain of the last column over the best of the others."""
-    *baselines, last = columns
-    gains = {}
-    for name, tally in columns[last].tallies.items():
-        sign = -1 if lower_is_better(name) else 1
-        scores = {
-            each: sign * columns[each].metrics[name] for each in baselines if name in columns[each].tallies
-        }
-        if scores:
-            best = max(scores, key=scores.__getitem__)
-            interval, verdict = paired_interval(name, columns[best].tallies[name], tally), _UNDECIDED
-            if interval and len(tally) >= _FEWEST_PROMPTS and not interval[0] <= 0 <= interval[1]:
-                verdict = "better" if sign * interval[0] > 0 else "worse"
-            gains[name] = _Gain(best, interval, verdict)
-    return gains
+def _in_words(heading: str) -> str:
+    return _IN_WORDS.get(heading, f"the {heading} baseline")
 
 
-def _score_table(columns: Mapping[str, Evaluation]) -> Table:
+def _score_table(columns: Mapping[str, Evaluation], gains: Mapping[str, Gain]) -> Table:
     first, *_, last = columns.values()
-    gains = _gains(columns)
-    table = [["held out", *columns, *(["95% interval of the gain", "verdict"] if gains else [])]]
+    table = [["held out", *columns, *(["95% interval", "verdict"] if gains else [])]]
     for name in first.metrics | last.metrics:
         line = [
             name,
@@ -256,67 +301,121 @@ def _score_table(columns: Mapping[str, Evaluation]) -> Table:
         table.append(line)
     return table
 
-# %% ../../nbs/api/evaluation/evaluation.ipynb #8e89ee33
-@dataclass(frozen=True, repr=False)
-class Comparison:
-    """Evaluations side by side, with a verdict and their first `samples` answers. It shows itself as tables."""
 
+def _same_rows(one: Evaluation, other: Evaluation) -> bool:
+    asked = ([(each["prompt"], references_of(each)) for each in side.samples] for side in (one, other))
+    shared = next((name for name in one.tallies if name in other.tallies), None)
+    same_groups = shared is None or one.tallies[shared].keys() == other.tallies[shared].keys()
+    return same_groups and all(first == second for first, second in zip(*asked, strict=False))
+
+# %% ../../nbs/api/evaluation/evaluation.ipynb #d5b1546b
+@dataclass(frozen=True, repr=False)
+class _Gains:
     before: Evaluation
     after: Evaluation
     samples: int = field(default=4, kw_only=True)
     prompted: Evaluation | None = field(default=None, kw_only=True)
+    validation: Sequence[ValidationLoss] = field(default=(), kw_only=True)
     names: tuple[str, str] | None = field(default=None, kw_only=True)  # where the two are runs
 
-    def _columns(self) -> dict[str, Evaluation]:
+    def __post_init__(self) -> None:
+        if not all(_same_rows(each, self.after) for each in (self.before, self.prompted) if each):
+            raise InputError(
+                "These evaluations are of different held-out rows, so they cannot be compared. Measure each on "
+                "the same data: after a change to the data or the seed, that includes the base model."
+            )
+
+    def _columns(self, cheap: bool = True) -> dict[str, Evaluation]:
         if self.names:
             return {self.names[0]: self.before, self.names[1]: self.after}
-        return {heading: each for stage, heading in HEADINGS.items() if (each := getattr(self, stage))}
+        others = self.after.baselines if cheap else {}
+        stages = {"before": self.before, "prompted": self.prompted, **others, "after": self.after}
+        return {heading_of(name): each for name, each in stages.items() if each}
+
+    def _gains(self) -> dict[str, Gain]:
+        """The main metric's is the first."""
+        gains = gains_of(dict(list(self._columns().items())[:-1]), self.after)
+        return dict(sorted(gains.items(), key=lambda item: item[0] != self.after.main_metric))
 
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
-        """For each metric, the paired 95% interval of `after` minus the better of `before` and `prompted`."""
-        return {name: gain.interval for name, gain in _gains(self._columns()).items() if gain.interval}
+        """For each metric, the paired 95% interval of `after` minus the best baseline."""
+        return {name: gain.interval for name, gain in self._gains().items() if gain.interval}
 
     @property
     def verdicts(self) -> dict[str, str]:
-        """For each metric: better, worse, or too few rows to tell."""
-        return {name: gain.verdict for name, gain in _gains(self._columns()).items()}
+        """For each metric: better, worse, same, or too few rows to tell."""
+        return {name: gain.verdict for name, gain in self._gains().items()}
+
+# %% ../../nbs/api/evaluation/evaluation.ipynb #8e89ee33
+class Comparison(_Gains):
+    """Evaluations side by side, with `intervals`, `verdicts` and their first `samples` answers, shown as tables."""
 
     @property
     def verdict(self) -> str:
         """Whether it worked: a sentence on the main metric, and one on any other that got worse."""
-        columns = self._columns()
-        if not (gains := _gains(columns)):
+        if not (gains := self._gains()):
             return ""
-        main = self.after.main_metric if self.after.main_metric in gains else next(iter(gains))
-        gain = gains[main]
-        ours, theirs = "the trained model", f"the {gain.baseline} baseline"
+        main, gain = next(iter(gains.items()))
+        ours, theirs = "the trained model", _in_words(gain.baseline)
         if self.names:
             ours, theirs = f"run {self.names[1]}", f"run {self.names[0]}"
-        claim = f"{ours[0].upper()}{ours[1:]} is {gain.verdict} than {theirs}"
-        if gain.verdict == _UNDECIDED:
-            claim = f"Too few rows to tell {ours} from {theirs}"
-        figures = (
-            f"{main} is {self.after.metrics[main]:.3f} against {columns[gain.baseline].metrics[main]:.3f}"
-        )
+        claim = {
+            UNDECIDED: f"too few rows to tell {ours} from {theirs}",
+            "same": f"{ours} and {theirs} are the same, to within {gain.margin:.2g}",
+        }.get(gain.verdict, f"{ours} is {gain.verdict} than {theirs}")
+        theirs_score = self._columns()[gain.baseline].metrics[main]
+        figures = f"{main} is {self.after.metrics[main]:.3f} against {theirs_score:.3f}"
         if gain.interval:
             figures += f", and the 95% interval of the difference is {gain.shown_interval()}"
         worse = [name for name, each in gains.items() if each.verdict == "worse" and name != main]
-        return f"{claim}: {figures}." + (f" It is worse in {', '.join(worse)}." if worse else "")
+        return f"{claim[0].upper()}{claim[1:]}: {figures}." + (
+            f" It is worse in {', '.join(worse)}." if worse else ""
+        )
+
+    @property
+    def advice(self) -> list[str]:
+        """What to try next, where the run shows it."""
+        if self.names:
+            return []
+        found, samples = [advice_on_curve(self.validation)], self.after.samples
+        outputs, references = ({each[side].strip() for each in samples} for side in ("output", "reference"))
+        if len(samples) >= 5 and len(outputs) == 1 < len(references):
+            found.append(
+                "The model gives only one answer, the same to every row. Add rows with the other answers, or "
+                "train for longer."
+            )
+        for name, gain in list(self._gains().items())[:1]:
+            ours, theirs = self.after.metrics[name], self._columns()[gain.baseline].metrics[name]
+            lead = (ours - theirs) * self.after.directions.get(name, direction_of(name))
+            if (
+                name != "loss"
+                and theirs
+                and gain.verdict != "better"
+                and (lead <= 0 or gain.verdict == "same")
+            ):
+                found.append(
+                    f"It did no better than {_in_words(gain.baseline)}. If that is good enough, there is no need "
+                    "to fine-tune."
+                )
+        return [each for each in found if each]
 
     def notes_by_metric(self) -> dict[str, str]:
         """The trained model's notes, and under `prompted` what the few-shot baseline was given."""
         given = self.prompted and self.prompted.notes.get("prompted")
         return self.after.notes | ({"prompted": given} if given else {})
 
-    def _blocks(self) -> list[Block]:
-        columns = self._columns()
+    def _blocks(self, matrix: bool) -> list[Block]:
         notes = [f"{HEADINGS.get(name, name)}: {note}" for name, note in self.notes_by_metric().items()]
-        answers = answer_table({heading: each.samples for heading, each in columns.items()}, self.samples)
-        return [_score_table(columns), "\n".join(notes), answers]
+        written = {heading: each.samples for heading, each in self._columns(cheap=False).items()}
+        has_labels = "macro_f1" in self.after.tallies and self.after.samples and not self.names
+        classes = class_tables(self.after.samples)[: 1 + matrix] if has_labels else ()
+        scores = _score_table(self._columns(), self._gains())
+        return [scores, "\n".join(notes), *classes, answer_table(written, self.samples)]
 
     def __repr__(self) -> str:
-        return blocks_as_text(*self._blocks(), textwrap.fill(self.verdict, 100, break_on_hyphens=False))
+        said = (textwrap.fill(text, 100, break_on_hyphens=False) for text in [self.verdict, *self.advice])
+        return blocks_as_text(*self._blocks(matrix=False), *said)
 
     def _repr_html_(self) -> str:
-        return f"<p><b>{html.escape(self.verdict)}</b></p>{blocks_as_html(*self._blocks())}"
+        return f"<p><b>{html.escape(self.verdict)}</b></p>{blocks_as_html(*self.advice, *self._blocks(matrix=True))}"

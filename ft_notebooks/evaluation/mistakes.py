@@ -13,7 +13,16 @@ from itertools import islice
 
 from sacrebleu.metrics import CHRF
 
-from ..metrics import Sample, fields_of, is_right, kind_of, parsed, references_of
+from ft_notebooks.metrics import (
+    Sample,
+    fields_of,
+    has_right_result,
+    is_right,
+    kind_of,
+    label_pairs,
+    parsed,
+    references_of,
+)
 from ..viewer import Block, Table, blocks_as_html, blocks_as_text
 
 # %% ../../nbs/api/evaluation/mistakes.ipynb #1795568a
@@ -74,13 +83,55 @@ def _in_words(name: str, values: list[str]) -> str:
 
 def mistakes_in(samples: list[Sample], show: int) -> Mistakes:
     """The samples whose answers are wrong."""
-    wrong = [each for each in samples if not is_right(each)]
     kind = kind_of([each["reference"] for each in samples])
+    wrong = [each for each in samples if not (has_right_result if kind == "worked" else is_right)(each)]
     confusions: Counter[tuple[str, str]] = Counter()
     if kind == "json":
         confusions.update(pair for each in wrong for pair in _field_confusions(each))
     elif kind == "text":
         wrong.sort(key=lambda each: CHRF().sentence_score(each["output"], references_of(each)).score)
-    else:
+    elif kind != "worked":
         confusions.update((each["reference"], each["output"]) for each in wrong)
     return Mistakes(wrong, len(samples), confusions, show=show)
+
+# %% ../../nbs/api/evaluation/mistakes.ipynb #3c5c15e9
+_MOST_SHOWN = 20  # labels
+
+
+def class_scores(samples: list[Sample]) -> dict[str, dict[str, float]]:
+    """For each label, its `precision`, its `recall` and its number of `rows`, with the lowest recall first."""
+    pairs = label_pairs(samples)
+    wanted, written = (Counter(side) for side in zip(*pairs, strict=True))
+    right = Counter(label for label, output in pairs if label == output)
+    return {
+        label: {
+            "precision": right[label] / max(written[label], 1),
+            "recall": right[label] / wanted[label],
+            "rows": wanted[label],
+        }
+        for label in sorted(wanted, key=lambda label: (right[label] / wanted[label], label))
+    }
+
+
+def class_tables(samples: list[Sample]) -> tuple[Table, Table]:
+    """Those scores, and the confusion matrix, for the labels with the lowest recall."""
+    scores, counts = class_scores(samples), Counter(label_pairs(samples))
+    labels = list(scores)[:_MOST_SHOWN]
+    heading = "label" if len(labels) == len(scores) else f"the {len(labels)} weakest labels"
+    table = [[heading, "precision", "recall", "rows"]]
+    matrix = [
+        [
+            "wanted \N{DOWNWARDS ARROW} written \N{RIGHTWARDS ARROW}",
+            *map(str, range(1, len(labels) + 1)),
+            "other",
+        ]
+    ]
+    for number, label in enumerate(labels, 1):
+        own, written = scores[label], [counts[label, other] for other in labels]
+        table.append(
+            [_shorten(label, 60), f"{own['precision']:.2f}", f"{own['recall']:.2f}", f"{own['rows']:,}"]
+        )
+        matrix.append(
+            [f"{number}. {table[-1][0]}", *(str(n or "") for n in [*written, own["rows"] - sum(written)])]
+        )
+    return table, matrix

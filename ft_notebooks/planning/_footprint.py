@@ -162,9 +162,15 @@ def _logits(job: Job) -> float:
     return float(job.config.vocab_size * (tokens * each + tables * job.config.hidden_size * 4))
 
 
+def _answer_tokens(job: Job) -> int:
+    """Where the limit is left to the references, an answer is taken to be of a usual length."""
+    limit = job.settings.max_new_tokens
+    return 256 if limit == Settings.max_new_tokens else limit
+
+
 def _measuring(job: Job) -> float:
     """What writing answers needs beside the weights: every prompt's keys and values, and one layer's work."""
-    config, answer = job.config, job.settings.max_new_tokens
+    config, answer = job.config, _answer_tokens(job)
     kinds = [{type(part).__name__ for part in layer.modules()} for _, layer in layers_of(job.model)]
     layers = sum(any("Attention" in kind for kind in each) for each in kinds)  # a Mamba layer keeps no keys
     heads = getattr(config, "num_attention_heads", 1)
@@ -307,6 +313,6 @@ def minutes_on_a_t4(job: Job, tokens: int) -> float | None:
     rows = settings.max_eval_rows or (settings.held_out if settings.held_out >= 1 else 200)
     reading = (2 + settings.prompted) * 2 * rows * forward  # for the loss, and again before answering
     a_token = config.num_hidden_layers * _SECONDS_A_LAYER * (2 if job.load_in_4bit else 1)
-    writing = (2 + settings.prompted) * math.ceil(rows / _ANSWERS_AT_ONCE) * settings.max_new_tokens * a_token
+    writing = (2 + settings.prompted) * math.ceil(rows / _ANSWERS_AT_ONCE) * _answer_tokens(job) * a_token
     validating = 0.2 * training if settings.validation else 0
     return float(training + validating + reading + writing) / 60

@@ -12,16 +12,17 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from transformers import PreTrainedModel
 
 from ..errors import InputError, writing
-from ..evaluation import Comparison, Evaluation
+from ..evaluation import Comparison, Evaluation, with_outputs
+from ..evaluation.mistakes import class_scores
 from ..models import copy_processor_files
-from ..preparation import PreparedData
+from ..preparation import TRAINED_FILE, PreparedData
 from ft_notebooks.run_folder.files import (
     DRAFTS,
     Description,
@@ -39,6 +40,7 @@ from ft_notebooks.run_folder.identity import (
     _ANOTHER_FOLDER,
     _default_folder,
     describe,
+    held_out_fingerprint,
     library_versions,
     rope_of,
     stored_run,
@@ -47,7 +49,7 @@ from .model_card import card_text
 from ..runtime import detect_runtime
 from ..runtime.messages import log
 from ..runtime.processes import join_processes, on_main, process_count, sharding
-from ..settings import Settings
+from ..settings import SCORING, DataOptions, Settings
 
 if TYPE_CHECKING:
     from ft_notebooks.training import TrainingLog
@@ -69,18 +71,35 @@ def open_folder(
         if not (stored_run(folder, description, settings) and is_finished(folder)):
             with locked_here(folder):
                 started = stored_run(folder, description, settings) or description
-                current = {"settings": description["settings"], "base_model": description["base_model"]}
-                asking = ("system", "systems_differ", "language_pairs", "languages", "prompt_prefix")
-                conventions = {name: value for name, value in description.items() if name in asking}
-                write_json(folder / "run.json", {**started, **conventions, **current})
+                first = {name: value for name, value in started.items() if name in ("versions", "profile")}
+                write_json(folder / "run.json", {**started, **description, **first})
+                write_json(folder / TRAINED_FILE, {"keys": sorted(data.trained)})
     log.info(f"The run's folder is {folder}.")
     return folder
 
 # %% ../../nbs/api/run_folder/run_folder.ipynb #ae2f5242
+_OF_THE_DATA = (
+    *(each.name for each in fields(DataOptions)),
+    *("data", "eval_data", "held_out", "max_length", "max_target_length", "train_on_prompts"),
+    *("model", "chat_template", "new_tokens", "start_from"),
+)
+
+
+def _refuse_stale_data(settings: Settings, data: PreparedData) -> None:
+    for name in (*_OF_THE_DATA, *(["seed"] if settings.eval_data is None else [])):
+        now, then = getattr(settings, name), getattr(data.settings, name)
+        if now is not then and str(now) != str(then):
+            raise InputError(
+                f"The data was prepared with another value of {name}. Run the cell with prepare_data again, and "
+                "those that follow it."
+            )
+
+# %% ../../nbs/api/run_folder/run_folder.ipynb #51f00563
 def open_run_folder(
     recipe: str, settings: Settings, data: PreparedData, *, out: str | os.PathLike[str] | None = None
 ) -> Path:
     """Make the folder for this run, or find it again. It is `out`, or else a folder under `runs/`."""
+    _refuse_stale_data(settings, data)
     if process_count() > 1:
         join_processes(detect_runtime(device=settings.device).device)
     return on_main(lambda: open_folder(recipe, settings, data, out))
@@ -92,6 +111,10 @@ STAGES = ("before", "prompted", "after")
 def files_of(stage: str) -> tuple[str, str]:
     """The names of a stage's predictions and of its scores."""
     return f"predictions-{stage}.jsonl", f"measured-{stage}.json"
+
+
+def _scores(evaluation: Evaluation) -> dict[str, object]:
+    return {"metrics": evaluation.metrics, "tallies": evaluation.tallies}
 
 
 def write_measurement(
@@ -111,11 +134,15 @@ def write_measurement(
             "scoring": dict(scoring),
             "predictions": len(evaluation.samples),
             "main": evaluation.main_metric,
+            "notes": evaluation.notes,
+            "directions": evaluation.directions,
+            "baselines": {
+                name: _scores(each) | {"outputs": [sample["output"] for sample in each.samples]}
+                for name, each in evaluation.baselines.items()
+                if stage == "after"
+            },
         }
-        write_json(
-            scores,
-            facts | {"metrics": evaluation.metrics, "notes": evaluation.notes, "tallies": evaluation.tallies},
-        )
+        write_json(scores, facts | _scores(evaluation))
 
 # %% ../../nbs/api/run_folder/run_folder.ipynb #719655e1
 def read_measurement(
@@ -132,9 +159,12 @@ def read_measurement(
         return None
     if len(samples) != stored["predictions"] or scoring not in (None, stored["scoring"]):
         return None
-    return Evaluation(
-        stored["metrics"], samples, stored["notes"], tallies=stored["tallies"], main_metric=stored["main"]
-    )
+    evaluation = Evaluation(stored["metrics"], samples, stored["notes"], tallies=stored["tallies"])
+    evaluation.main_metric, evaluation.directions = stored["main"], stored.get("directions", {})
+    for name, each in stored.get("baselines", {}).items():
+        answers = with_outputs(samples, each["outputs"])
+        evaluation.baselines[name] = Evaluation(each["metrics"], answers, tallies=each["tallies"])
+    return evaluation
 
 # %% ../../nbs/api/run_folder/run_folder.ipynb #4dbd057e
 _Save: TypeAlias = Callable[[PreTrainedModel, Path], None]
@@ -157,9 +187,12 @@ def _report(
         "before": before.metrics,
         "after": after.metrics,
         **({"prompted": prompted.metrics} if prompted else {}),
+        "baselines": {name: each.metrics for name, each in after.baselines.items()},
         "intervals": comparison.intervals,
         "verdicts": comparison.verdicts,
         "verdict": comparison.verdict,
+        "advice": comparison.advice,
+        **({"classes": class_scores(after.samples)} if "macro_f1" in after.metrics else {}),
         "notes": comparison.notes_by_metric(),
         "validation": history.validation,
         "data": {
@@ -168,7 +201,9 @@ def _report(
             "held_out_rows": len(data.held_out_rows),
             "findings": Counter(finding.kind for finding in data.report.findings),
         },
-        "train": {name: value for name, value in asdict(history).items() if name != "validation"},
+        "train": {
+            name: value for name, value in asdict(history).items() if name not in ("validation", "folder")
+        },
         "samples": {"before": before.samples[:50], "after": after.samples[:50]},
     }
 
@@ -183,6 +218,24 @@ def _write_model(
     data.tokenizer.save_pretrained(draft)
     if (draft / "config.json").exists():
         copy_processor_files(model.config, *base, draft)
+
+
+def _publish(drafts: Path, folder: Path) -> None:
+    """Without its report a run is unfinished, so a stop among these renames leaves no mixed result."""
+    result, earlier = folder / "model", drafts / "earlier"
+    try:
+        if result.exists():
+            result.rename(earlier)
+        (drafts / "model").rename(result)
+    finally:
+        if earlier.exists() and not result.exists():
+            earlier.rename(result)
+    (folder / "report.json").unlink(missing_ok=True)
+    for name in ("run.json", *(name for stage in STAGES for name in files_of(stage)), "report.json"):
+        if (drafts / name).exists():
+            (drafts / name).replace(folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)
 
 # %% ../../nbs/api/run_folder/run_folder.ipynb #28786ced
 def write_result(
@@ -204,7 +257,12 @@ def write_result(
         )
     description = read_description(folder, "recipe", "settings", "base_model")
     description["rope"] = rope_of(model)
-    description["settings"] |= scoring
+    description["settings"] |= {name: value for name, value in scoring.items() if name in SCORING}
+    description["measured"] = {name: scoring[name] for name in sorted(scoring.keys() - SCORING)}
+    description["answer_limit"] = data.answer_limit(
+        description["settings"]["max_new_tokens"], data.report.examples
+    )
+    comparison = replace(comparison, validation=history.validation if history.best_step else ())
     report = _report(description, model, data, history, comparison)
     remedy = "Free some space, then run the same command or cell again. The checkpoints are kept."
     with locked_here(folder), writing(folder / "model", remedy), draft_folder(folder / DRAFTS) as drafts:
@@ -217,18 +275,10 @@ def write_result(
         (draft / "README.md").write_text(card, encoding="utf-8")
         flush_to_disk(draft)
         write_json(drafts / "report.json", report)
-        write_json(folder / "run.json", description)
+        write_json(drafts / "run.json", description)
         for stage in STAGES:
-            write_measurement(folder, stage, getattr(comparison, stage), scoring)
-        result, earlier = folder / "model", drafts / "earlier"
-        try:
-            if result.exists():
-                result.rename(earlier)
-            draft.rename(result)
-        finally:
-            if earlier.exists() and not result.exists():
-                earlier.rename(result)
-        (drafts / "report.json").replace(folder / "report.json")
+            write_measurement(drafts, stage, getattr(comparison, stage), scoring)
+        _publish(drafts, folder)
 
 # %% ../../nbs/api/run_folder/run_folder.ipynb #be3fbec9
 def save_run(
@@ -248,5 +298,16 @@ def save_run(
             f"With {kind} no process holds the whole model. Call the recipe's train() with the same settings "
             "and folder: it measures and saves the run from its last checkpoint."
         )
+    path = Path(folder).expanduser()
+    trained_in, finished = getattr(model, "ft_training", (path.resolve(), True))
+    if not finished or trained_in != path.resolve() or history.folder not in (None, trained_in):
+        raise InputError(
+            f"This model and history are not those of a finished run in {folder}. Run the training cell again: "
+            "it continues where it stopped."
+        )
     comparison = Comparison(before, after, prompted=prompted)
-    on_main(lambda: write_result(Path(folder).expanduser(), model, data, history, comparison, save_model, {}))
+    on_main(
+        lambda: write_result(
+            path, model, data, history, comparison, save_model, {"held_out": held_out_fingerprint(data)}
+        )
+    )

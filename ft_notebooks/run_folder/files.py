@@ -40,6 +40,10 @@ class Description(TypedDict):
     base_model: BaseModel
     settings: dict[str, Any]
     data_fingerprint: str
+    measured: NotRequired[dict[str, object]]  # the fingerprints of the rows and the code behind the report
+    start: NotRequired[str | None]  # the fingerprint of the weights in `start_from`
+    code: NotRequired[dict[str, str]]  # that of a recipe's own steps, by the Python that compiled them
+    answer_limit: NotRequired[int]
     prompt_prefix: str
     languages: list[str] | None
     language_pairs: NotRequired[list[list[str]]]
@@ -80,9 +84,11 @@ def _sync(file: IO[str] | IO[bytes]) -> None:
 
 
 def flush_to_disk(folder: Path) -> None:
-    """Wait until the files in `folder` would survive a power cut."""
+    """Make the files in `folder` as readable as it is, and wait until they would survive a power cut."""
     for path in folder.rglob("*"):
         if path.is_file():
+            with suppress(OSError):  # safetensors writes for its owner alone, and some drives have no modes
+                path.chmod(folder.stat().st_mode & 0o666)
             with suppress(PermissionError), path.open("r+b") as file:  # Windows flushes only what is writable
                 _sync(file)
 

@@ -16,7 +16,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from ..data.shapes import ask_translation
-from ..evaluation import HEADINGS
+from ..evaluation import heading_of
 from .files import Description, read_description, read_json
 from ..settings import LoraSettings
 
@@ -39,12 +39,11 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 # %% ../../nbs/api/run_folder/model_card.ipynb #d8601a68
 def _results(report: Mapping[str, Any]) -> str:
-    stages = [stage for stage in ("before", "after", "prompted") if stage in report]
-    header, rows = ["", *(HEADINGS[stage].capitalize() for stage in stages)], []
+    columns = {stage: report[stage] for stage in ("before", "after", "prompted") if stage in report}
+    columns |= report.get("baselines", {})
+    header, rows = ["", *(heading_of(name).capitalize() for name in columns)], []
     for name in report["before"] | report["after"]:
-        rows.append(
-            [name, *(f"{report[stage][name]:.3f}" if name in report[stage] else "-" for stage in stages)]
-        )
+        rows.append([name, *(f"{each[name]:.3f}" if name in each else "-" for each in columns.values())])
         if "intervals" in report:
             interval = report["intervals"].get(name)
             rows[-1] += [
@@ -52,12 +51,18 @@ def _results(report: Mapping[str, Any]) -> str:
                 report["verdicts"].get(name, "-"),
             ]
     if "intervals" in report:
-        header += ["Paired 95% interval of the gain over the better baseline", "Verdict"]
+        header += ["Paired 95% interval of the gain over the best baseline", "Verdict"]
     notes = [f"- {_text(name)}: {_text(note)}" for name, note in report["notes"].items()]
     rows_measured = f"Measured on {report['data']['held_out_rows']:,} held-out rows."
     return "\n\n".join(
         filter(
-            None, [_text(report.get("verdict", "")), rows_measured, _table(header, rows), "\n".join(notes)]
+            None,
+            [
+                _text(" ".join([report.get("verdict", ""), *report.get("advice", ())])),
+                rows_measured,
+                _table(header, rows),
+                "\n".join(notes),
+            ],
         )
     )
 

@@ -9,7 +9,6 @@ __all__ = ['make_trainer', 'TrainingLog', 'fit', 'plot_loss']
 import math
 import os
 import sys
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -29,6 +28,7 @@ from trl import SFTConfig, SFTTrainer
 from .._internals.models import forbid_data_parallel
 from ..batching import Collator
 from ..errors import InputError, writing
+from ..evaluation.verdicts import ValidationLoss
 from ..models import drop_unsavable_settings, refuse_t5_in_fp16, trainable_summary
 from ..models.fast_path import choose_path
 from ..planning.preflight import longest_lengths, out_of_memory_advice, plan_training
@@ -59,8 +59,7 @@ from ._resuming import Resumable, point_to_best
 from .steps import MicroBatching, check_shardable, check_strategy
 from .trainers import ChatTrainer, EncoderDecoderTrainer
 from ft_notebooks.training.validation import (
-    ValidationLoss,
-    refuse_patience,
+    refuse_choosing,
     schedule_validation,
     split_for_validation,
     validation_losses,
@@ -177,6 +176,14 @@ def _run_length(args: TrainingArguments, examples: int) -> tuple[int, float]:
     return steps, steps / per_epoch
 
 
+def _repeat_few_rows(args: TrainingArguments, settings: Settings, examples: int, validates: bool) -> bool:
+    """Lengthen the run towards `min_steps`. Without validation rows, nothing would stop it from overfitting."""
+    epochs = min(settings.min_steps / math.ceil(examples / args.train_batch_size), 10 if validates else 3)
+    if longer := args.max_steps <= 0 and round(epochs) > args.num_train_epochs:
+        args.num_train_epochs = round(epochs)
+    return longer
+
+
 def _shorten_warmup(args: TrainingArguments, steps: int) -> None:
     if (asked := args.get_warmup_steps(steps)) > steps // 2:
         log.info(f"The run is short, so its warm-up is {counted(steps // 2, 'step')}, not {asked}.")
@@ -252,24 +259,25 @@ def _mend_generation_settings(model: PreTrainedModel, data: PreparedData) -> Non
     drop_unsavable_settings(model)  # or the first checkpoint would be lost
 
 # %% ../../nbs/api/training/training.ipynb #4b666a3a
+_PATIENCE = 3  # validations
+
+
 def _datasets(
-    trainer_class: type[MicroBatching],
-    data: PreparedData,
-    settings: Settings,
-    config: TrainingArguments,
-    own_split: bool,
-) -> dict[str, object]:
-    """The examples to train and to validate on. It fits the warm-up and the validations to their number."""
-    train, validation = (data.train, None) if own_split else split_for_validation(data, settings)
+    trainer_class: type[MicroBatching], data: PreparedData, settings: Settings, config: TrainingArguments
+) -> tuple[dict[str, object], int | None]:
+    """The examples to train and to validate on, and the patience. It fits the run's length to their number."""
+    train, validation = split_for_validation(data, settings)
     units = trainer_class.units_of(train)
+    repeats = _repeat_few_rows(config, settings, len(units), validates=validation is not None)
     steps = _run_length(config, len(units))[0]
     _shorten_warmup(config, steps)
-    if validation is not None:
+    if validation is None:
+        refuse_choosing(settings, config.load_best_model_at_end)
+    else:
         schedule_validation(config, settings, steps, len(validation))
-    if config.eval_strategy == "no":
-        refuse_patience(settings)
+    patience = settings.patience or (_PATIENCE if repeats and config.load_best_model_at_end else None)
     measured = trainer_class.units_of(data.held_out if validation is None else validation)
-    return {"train_dataset": units, "eval_dataset": measured}
+    return {"train_dataset": units, "eval_dataset": measured}, patience
 
 # %% ../../nbs/api/training/training.ipynb #05f07d72
 def build_trainer(
@@ -297,7 +305,7 @@ def build_trainer(
     config = trainer_config(trainer_class.config_class or config_class, settings, Path(folder), extra)
     refuse_t5_in_fp16(model.config, config.fp16)
     _mend_generation_settings(model, data)
-    parts = _datasets(trainer_class, data, settings, config, own_split="eval_dataset" in overrides)
+    parts, patience = _datasets(trainer_class, data, settings, config)
     parts |= {"data_collator": Collator(data.tokenizer.pad_token_id), "processing_class": data.tokenizer}
     trainer = _construct(trainer_class, settings, model=model, args=config, **(parts | overrides))
 
@@ -307,7 +315,7 @@ def build_trainer(
         trainer.micro_batch_targets = max(1, settings.micro_batch_tokens // source) * target
     mixed = detect_runtime(device=settings.device, precision=settings.precision).bf16_products
     trainer.precision = "fp16" if config.fp16 else "bf16" if config.bf16 else "mixed" if mixed else "fp32"
-    trainer.early_stopping.patience = settings.patience
+    trainer.early_stopping.patience = patience
     trainer.identity, trainer.plan = _identity(settings, data, config, summary.trainable), plan
     log.info(f"{summary}.")
     return trainer
@@ -352,16 +360,13 @@ def _starting_point(trainer: Resumable, steps: int) -> Manifest | None:
     return found
 
 # %% ../../nbs/api/training/training.ipynb #04f4b1f3
-_trained_in: weakref.WeakKeyDictionary[PreTrainedModel, Path] = weakref.WeakKeyDictionary()
-
-
 def _take_up(trainer: Resumable, saved: Path, weights: Path | None = None) -> None:
     """Become a trainer that has ended with the state in `saved`, and with `weights` or else its best or last."""
     state = saved / "trainer_state.json"
     trainer.state = TrainerState.load_from_json(str(state)) if state.is_file() else TrainerState()
     point_to_best(trainer.state, trainer.folder)
     trainer.load_weights(weights or final_checkpoint(trainer))
-    _trained_in[trainer.model] = trainer.folder
+    trainer.model.ft_training = trainer.folder.resolve(), True
 
 
 def final_checkpoint(trainer: Resumable) -> Path:
@@ -371,17 +376,19 @@ def final_checkpoint(trainer: Resumable) -> Path:
 
 
 def _train(trainer: Resumable, checkpoint: Path | None) -> None:
-    if checkpoint is None and trainer.model in _trained_in:
-        log.warning(
-            f"This model has already been trained, in {_trained_in[trainer.model]}, and the new run starts from "
-            "those weights. To start from the base model, run the cells that load it again."
+    model, folder, finished = trainer.model, trainer.folder.resolve(), False
+    if checkpoint is None and hasattr(model, "ft_training") and (folder / "run.json").exists():
+        raise InputError(
+            f"This model has already been trained, in {model.ft_training[0].name}, and a new run starts from the "
+            "base model. Run the cells that load it again, or train further with start_from."
         )
     try:
         with out_of_memory_advice(getattr(trainer, "plan", None)):
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        finished = True
     finally:
         if trainer.state.global_step:
-            _trained_in[trainer.model] = trainer.folder
+            model.ft_training = folder, finished
     # From here on it is measured as it will be loaded.
     trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
 
@@ -396,12 +403,16 @@ class TrainingLog:
     validation: list[ValidationLoss] = field(default_factory=list)
     best_step: int | None = None  # the step whose weights were kept, if validation chose one
     path: str = ""  # fast or stock, and why
+    folder: Path | None = field(default=None, compare=False, repr=False)
 
 # %% ../../nbs/api/training/training.ipynb #51d943a6
-def _stored_log(report: Mapping[str, Any]) -> TrainingLog:
+def _stored_log(folder: Path) -> TrainingLog:
+    report = read_json(folder / "report.json", "train")
     train = report["train"]
     validation, best, path = report.get("validation", []), train.get("best_step"), train.get("path", "")
-    return TrainingLog(train["steps"], train["losses"], train["tokens_per_second"], validation, best, path)
+    return TrainingLog(
+        train["steps"], train["losses"], train["tokens_per_second"], validation, best, path, folder.resolve()
+    )
 
 
 def _log_of(trainer: MicroBatching) -> TrainingLog:
@@ -415,7 +426,9 @@ def _log_of(trainer: MicroBatching) -> TrainingLog:
     if best not in (None, state.global_step):
         log.info(f"The validation loss was lowest at step {best:,}, so those weights are kept.")
     paths = "; also ".join(trainer.paths)
-    return TrainingLog(state.global_step, losses, speed, validation_losses(state), best, paths)
+    return TrainingLog(
+        state.global_step, losses, speed, validation_losses(state), best, paths, trainer.folder.resolve()
+    )
 
 # %% ../../nbs/api/training/training.ipynb #b72599a2
 def fit(trainer: Trainer) -> TrainingLog:
@@ -425,9 +438,12 @@ def fit(trainer: Trainer) -> TrainingLog:
     args, examples, folder = trainer.args, len(trainer.train_dataset), trainer.folder
     steps, epochs = _run_length(args, examples)
     shared = f", shared by {process_count()} processes" if process_count() > 1 else ""
+    early = (
+        " It stops early if the validation loss no longer falls." if trainer.early_stopping.patience else ""
+    )
     log.info(
         f"{counted(steps, 'step')} of {args.train_batch_size}{shared}: {epochs:.2f} epochs over "
-        f"{counted(examples, 'example')}."
+        f"{counted(examples, 'example')}.{early}"
     )
     if args.train_batch_size < process_count():
         log.warning("A step has fewer examples than there are processes, so some are idle. Raise batch_size.")
@@ -445,7 +461,7 @@ def fit(trainer: Trainer) -> TrainingLog:
                 _take_up(trainer, checkpoint)
             else:  # its last checkpoint has been deleted
                 _take_up(trainer, folder, weights=folder / "model")
-            return _stored_log(read_json(folder / "report.json", "train"))
+            return _stored_log(folder)
         if found:
             log.info(
                 f"Continuing from {checkpoint.name}, with {counted(max(steps - done, 0), 'step')} to go."

@@ -37,7 +37,7 @@ from ..runtime.hub import load_config, quantisation_of
 from ..runtime.messages import log
 from ..settings import LoraSettings, Settings, SettingsT
 from . import make_trainer, trainer_config
-from .validation import refuse_patience, split_for_validation
+from .validation import refuse_choosing, split_for_validation
 
 if TYPE_CHECKING:
     from ft_notebooks.recipe import Recipe
@@ -108,11 +108,10 @@ def try_settings(recipe: "Recipe[SettingsT]", settings: SettingsT) -> None:
 # %% ../../nbs/api/training/dry_run.ipynb #17fa9d2a
 def try_validation(recipe: "Recipe[SettingsT]", settings: SettingsT, data: PreparedData) -> None:
     """Refuse a `validation` or a `patience` that this data has too few rows for."""
-    own_schedule = "eval_strategy" in {**recipe.trainer_args, **(settings.trainer_args or {})}
-    if not own_schedule and (recipe.name in RECIPES or recipe.make_trainer is make_trainer):
+    if recipe.name in RECIPES or recipe.make_trainer is make_trainer:
         with quietly():
             if split_for_validation(data, settings)[1] is None:
-                refuse_patience(settings)
+                refuse_choosing(settings, bool((settings.trainer_args or {}).get("load_best_model_at_end")))
 
 
 def try_adapters(recipe: "Recipe[SettingsT]", settings: SettingsT) -> None:

@@ -1,4 +1,4 @@
-"""`train` runs the cells that lessons 0, 2 and 3 export: an edit to one of them changes the run."""
+"""`train` runs the cells that lessons 2 and 3 export: an edit to one of them changes the run."""
 
 import sys
 
@@ -10,7 +10,7 @@ from tiny import sums
 from transformers import TrainerCallback
 
 import ft_notebooks as ft
-from ft_notebooks.recipes import full, lora
+from ft_notebooks.recipes import full
 
 SHORT = {"max_steps": 3, "batch_size": 3, "max_new_tokens": 2, "prompted": False, "device": "cpu"}
 
@@ -32,11 +32,6 @@ def edit(monkeypatch):
 class Watch(TrainerCallback):
     def on_train_begin(self, *_, model, optimizer, **__):
         self.dtype, self.optimizer = model.dtype, optimizer.optimizer
-
-
-def test_lesson_0_decides_what_is_measured(edit, tiny_llama):
-    edit(0, lora.measure, "return evaluation", "evaluation.notes['edited'] = 'yes'; return evaluation")
-    assert ft.train(sums(8), model=tiny_llama, **SHORT).report["notes"]["edited"] == "yes"
 
 
 def test_lesson_2_decides_the_dtype_and_the_optimizer(edit, tiny_llama):

@@ -33,7 +33,7 @@ from ...checks.report import DataReport, column_of
 from ...data import DataSource, LoadedData, read_data, store_batches
 from ...data.sources import SAMPLES
 from ...errors import Finding, InputError
-from ...preparation import PreparedData, announced, assemble
+from ...preparation import PreparedData, announced, assemble, like_training
 from .early import LongContextSettings
 from .loading import base_config, old_window
 from ...runtime.messages import log
@@ -274,5 +274,6 @@ def prepare_data(
         log.warning("The held-out rows come from the training data, so they have its length limits.")
     train = None if settings.data is None else _side(settings, tokenizer, window, held_out=False)
     tokenizer = train.tokenizer if train else tokenizer
-    held_out = None if settings.eval_data is None else _side(settings, tokenizer, window, held_out=True)
+    like = like_training(settings, train.rows if train else None)
+    held_out = None if settings.eval_data is None else _side(like, tokenizer, window, held_out=True)
     return assemble(settings, train, held_out)

@@ -407,7 +407,9 @@ def measure(model: PreTrainedModel, data: PreparedData, settings: LongContextSet
     window, own_window = old_window(base_config(settings)), model.config.max_position_embeddings
     by_position = losses_by_position(model, data.held_out)
     # Generation refuses to go past a model's window, and here that is the very thing to measure.
-    model.config.max_position_embeddings = max(own_window, settings.eval_length + settings.max_new_tokens)
+    model.config.max_position_embeddings = max(
+        own_window, settings.eval_length + max(data.answer_limit(settings.max_new_tokens), 64)
+    )
     try:
         grids = _grids(model, data, settings, window)
         samples = answer_samples(model, data, data.held_out_rows, settings.max_new_tokens, settings.num_beams)
@@ -455,11 +457,12 @@ def record(evaluation: Evaluation, folder: Path, stage: str) -> None:
     try:
         if evaluation.samples:
             path, number = folder / f"predictions-{stage}.jsonl", 1
-            while stage == "evaluate" and path.exists():  # a resumed run only repeats its `before`
-                number += 1
-                path = folder / f"predictions-{stage}-{number}.jsonl"
-            lines = [json.dumps(sample, ensure_ascii=False) + "\n" for sample in evaluation.samples]
-            path.write_text("".join(lines), encoding="utf-8")
+            if stage == "evaluate":  # a run writes those of its own stages
+                while path.exists():
+                    number += 1
+                    path = folder / f"predictions-{stage}-{number}.jsonl"
+                lines = [json.dumps(sample, ensure_ascii=False) + "\n" for sample in evaluation.samples]
+                path.write_text("".join(lines), encoding="utf-8")
             entry["predictions"] = path.name
         with (folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry, ensure_ascii=False) + "\n")

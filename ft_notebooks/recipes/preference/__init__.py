@@ -20,10 +20,17 @@ from trl import DPOConfig
 
 from ...checks import both_sides, has_pairs, longer_wins
 from ...data import DataSource, iter_rows, sample_path
-from ...data.conversations import Turn, is_answer
+from ...data.conversations import Turn
 from ...errors import InputError
-from ...evaluation import Evaluation, answer_samples, measure_answers, prompt_of, with_answers
-from ...metrics import Tally, group_of, is_right, paired_interval, score_of, tally_of
+from ft_notebooks.evaluation import (
+    Evaluation,
+    answer_samples,
+    drawn_turns,
+    measure_answers,
+    row_groups,
+    with_answers,
+)
+from ...metrics import Tally, is_right, score_of, tally_of
 from ...models.fast_path import choose_path
 from ...preparation import PreparedData, prepare_data
 from ...qlora import load_base
@@ -195,22 +202,10 @@ def _log_probs(
         return own, measured_log_probs(model, plain, max_tokens), tokens
 
 # %% ../../../nbs/api/recipes/preference/preference.ipynb #fe1015fe
-def _beside_length(right: Tally, longer: Tally) -> str:
-    name, chance = "preference_accuracy", {group: [count / 2, count] for group, (_, count) in right.items()}
-    own, gain = paired_interval(name, chance, right), paired_interval(name, longer, right)
-    baseline = f"Choosing the longer answer gets {score_of(name, longer):.3f}"
-    if not (own and gain):
-        return f"{baseline}."
-    return (
-        f"its 95% interval is {max(own[0] + 0.5, 0):.3f} to {min(own[1] + 0.5, 1):.3f}. {baseline}, "
-        f"and the interval of the gain over that is {gain[0]:+.3f} to {gain[1]:+.3f}."
-    )
-
-
 def _pair_scores(model: PreTrainedModel, data: PreparedData, settings: PreferenceSettings) -> Evaluation:
     """All that can be measured without writing an answer."""
     own, reference, tokens = _log_probs(model, data, settings.micro_batch_tokens)
-    groups, gains = [group_of(prompt_of(row)) for row in iter_rows(data.held_out_rows)], own - reference
+    groups, gains = row_groups(list(iter_rows(data.held_out_rows))), own - reference
     margins = settings.beta * (gains[:, 0] - gains[:, 1])
 
     def means(values: Iterable[float]) -> Tally:
@@ -221,6 +216,8 @@ def _pair_scores(model: PreTrainedModel, data: PreparedData, settings: Preferenc
     scores = Evaluation({}, main_metric="preference_accuracy")
     scores.add_tally("loss", tally_of(groups, zip((-own[:, 0]).tolist(), tokens[::2], strict=True)))
     scores.add_tally("preference_accuracy", right)
+    scores.baselines["longer_answer"] = Evaluation({})
+    scores.baselines["longer_answer"].add_tally("preference_accuracy", longer)
     scores.metrics["longer_answer_accuracy"] = score_of("share", longer)
     scores.add_tally("margin", means(margins.tolist()))
     scores.metrics["chosen_log_prob"], scores.metrics["rejected_log_prob"] = own.mean(dim=0).tolist()
@@ -228,7 +225,6 @@ def _pair_scores(model: PreTrainedModel, data: PreparedData, settings: Preferenc
         chosen, rejected = gains.mean(dim=0).tolist()
         fate = "fell" if chosen < 0 else "rose"
         moved = f"{fate}, by {abs(chosen):.1f} per answer (rejected: {rejected:+.1f})"
-        scores.notes["preference_accuracy"] = _beside_length(right, longer)
         scores.notes["chosen_log_prob"] = f"the chosen answers' likelihood {moved}."
     return scores
 
@@ -289,13 +285,10 @@ def pairs_from_mistakes(
     pairs: list[dict[str, object]] = []
     for row, sample in zip(rows, samples, strict=True):
         if not is_right(sample):
-            turns = row["messages"] or []
-            at = next(at for at in range(1, len(turns)) if is_answer(turns[at]))
-            chosen = {
-                name: value for name, value in turns[at].items() if name not in ("references", "rejected")
-            }
+            *turns, answer = drawn_turns(row, prepared)
+            chosen = {name: value for name, value in answer.items() if name not in ("references", "rejected")}
             rejected = {"role": "assistant", "content": sample["output"]}
-            pair = {"prompt": turns[:at], "chosen": [chosen], "rejected": [rejected]}
+            pair = {"prompt": turns, "chosen": [chosen], "rejected": [rejected]}
             pairs.append(pair | ({"tools": row["tools"]} if row["tools"] else {}))
     log.info(f"The run answered {len(pairs):,} of {len(rows):,} training rows wrongly.")
     return pairs

@@ -24,12 +24,12 @@ from transformers import (
 )
 
 from ...checks.report import column_of
-from ...data import LoadedData, StoredRow, iter_rows, read_data, sample_path, store
+from ...data import LoadedData, StoredRow, iter_rows, sample_path, store
 from ...data.records import Record
 from ...data.shapes import Row
 from ...errors import InputError
 from ...models import refuse_t5_in_fp16
-from ...preparation import PreparedData, prepare_loaded
+from ...preparation import PreparedData, prepare_loaded, read_both
 from ...qlora import add_adapters
 from ...recipe import Recipe
 from ._transcripts import find_sponsors, parse_transcript, read_transcript
@@ -108,7 +108,7 @@ _PUBLIC_DATA = "hf://datasets/Xenova/sponsorblock-768"  # labels by SponsorBlock
 _FULL = Seq2SeqSettings(
     model="google/t5gemma-s-s-ul2-it",
     data=f"{_PUBLIC_DATA}/train.json",
-    eval_data=f"{_PUBLIC_DATA}/valid.json",
+    eval_data=f"{_PUBLIC_DATA}/test.json",
     max_length=5120,
     max_target_length=1024,
     max_new_tokens=1024,
@@ -144,7 +144,7 @@ PROFILES = {
     "t4": _FULL.replace(
         model="google/flan-t5-base",
         data=f"{_PUBLIC_DATA}/valid.json",
-        held_out=200,
+        eval_data=_FULL.eval_data,
         precision="fp32",
         attention=None,
         activation_checkpointing=None,
@@ -176,7 +176,9 @@ def _with_prefix(loaded: LoadedData | None, prefix: str) -> LoadedData | None:
             row["source"] = row["source"] or asking["content"]  # what an answer is compared with
             asking["content"] = prefix + asking["content"]
         place = Record(file=row["file"], line=row["line"], value=None)
-        return place, Row(row["messages"], row["tools"], row["text"], row["source"], row["languages"])
+        return place, Row(
+            row["messages"], row["tools"], row["text"], row["source"], row["languages"], row["group"]
+        )
 
     if loaded is None or not prefix:
         return loaded
@@ -186,9 +188,6 @@ def _with_prefix(loaded: LoadedData | None, prefix: str) -> LoadedData | None:
 def _with_validation(data: PreparedData, settings: Seq2SeqSettings) -> PreparedData:
     train, validation = split_for_validation(data, settings.replace(max_eval_rows=None))
     if validation is None:
-        log.info(
-            "With no validation rows, the held-out rows choose the best epoch. That flatters their scores a little."
-        )
         return data
     rows = data.report.rows.select(column_of(train, "row"))  # a pair is one row and one example
     return replace(data, train=train, train_rows=rows, validation=validation)
@@ -211,8 +210,7 @@ def prepare_data(
 ) -> PreparedData:
     """Read and check the pairs, with the instruction in front of each source and validation rows set aside."""
     _check_model(settings)
-    sources = settings.data, settings.eval_data
-    train, held_out = (None if source is None else read_data(source, settings) for source in sources)
+    train, held_out = read_both(settings)
     if instruction := _instruction(settings, held_out or train):
         log.info(f"Each source is preceded by the instruction {instruction!r}")
     prefix = f"{instruction}\n\n" if instruction else ""
@@ -250,10 +248,16 @@ def make_trainer(
     **trainer_args: object,
 ) -> Trainer:
     """A `Seq2SeqTrainer` that measures and saves after each epoch, and ends with the best one loaded."""
-    arguments = _KEEP_THE_BEST_EPOCH | {"load_best_model_at_end": settings.keep_best} | trainer_args
-    parts = {"eval_dataset": data.validation or data.held_out, "callbacks": [_SaveBetweenEpochs()]}
+    arguments = _KEEP_THE_BEST_EPOCH | {"load_best_model_at_end": settings.keep_best}
+    arguments = (arguments if data.validation else {"save_strategy": "epoch"}) | trainer_args
     trainer = build_trainer(
-        EncoderDecoderTrainer, model, data, without_overflow(settings), folder, arguments, **parts
+        EncoderDecoderTrainer,
+        model,
+        data,
+        without_overflow(settings),
+        folder,
+        arguments,
+        callbacks=[_SaveBetweenEpochs()],
     )
     trainer.offload_activations = settings.offload_activations
     return trainer

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from ...errors import InputError
 from ...evaluation import Evaluation
-from ...metrics import find_words, group_of, tally_of
+from ...metrics import find_words, groups_of, tally_of
 from ...runtime.messages import log
 
 # %% ../../../nbs/api/recipes/seq2seq/sponsors.ipynb #3cceb9a4
@@ -157,11 +157,8 @@ def record_spans(evaluation: Evaluation, found: _Found, labelled: _Found) -> Non
             f"{lost:,} labelled reads are not in their rows' text, so the span scores leave them out."
         )
     true = [[span for span in spans if span] for spans in labelled]
-    texts = [each["prompt"] for each in evaluation.samples]
-    groups = [group_of(text) for text in texts]
-    for name, counts in _span_counts(found, true).items():
-        evaluation.add_tally(name, tally_of(groups, counts))
-    baseline = score_spans([keyword_sponsors(text) for text in texts], true)
-    evaluation.notes["keyword baseline"] = ", ".join(
-        f"{name} {value:.3f}" for name, value in baseline.items()
-    )
+    keywords = evaluation.baselines["keywords"] = Evaluation({})
+    guessed = [keyword_sponsors(each["prompt"]) for each in evaluation.samples]
+    for scores, spans in [(evaluation, found), (keywords, guessed)]:
+        for name, counts in _span_counts(spans, true).items():
+            scores.add_tally(name, tally_of(groups_of(evaluation.samples), counts))
