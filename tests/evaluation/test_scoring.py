@@ -13,8 +13,8 @@ from tiny import chat, sums
 from ft_notebooks.data import load_data, sample_path
 from ft_notebooks.errors import InputError
 from ft_notebooks.evaluation import Comparison, Evaluation, _example_losses, held_out_loss, measure_answers
-from ft_notebooks.generation import generate
 from ft_notebooks.evaluation.verdicts import paired_interval
+from ft_notebooks.generation import generate
 from ft_notebooks.metrics import score_answers, tally_of
 from ft_notebooks.models import load_model
 from ft_notebooks.preparation import prepare_data

@@ -1,0 +1,67 @@
+"""One's own data gets values that suit it, in every profile."""
+
+import pytest
+from tiny import chat, sums
+
+import ft_notebooks as ft
+from ft_notebooks.recipes import RECIPES, find_recipe, lora
+from ft_notebooks.settings import with_config
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_no_sample_sized_value_reaches_other_data(recipe):
+    usual = ft.Settings()
+    for profile in find_recipe(recipe).profiles.values():
+        own = profile.replace(seed=1).replace(data="mine.csv")
+        assert own.min_steps and not (own.max_steps or own.task or own.eval_data or own.source_language)
+        assert (own.max_new_tokens, own.held_out, own.validation) == (usual.max_new_tokens, 0.1, 0.1)
+
+
+def test_what_you_chose_stays():
+    chosen = lora.PROFILES["t4"].replace(max_steps=5, max_new_tokens=9).replace(data="mine.csv")
+    assert (chosen.max_steps, chosen.min_steps, chosen.max_new_tokens) == (5, 0, 9)
+    assert lora.PROFILES["t4"].replace(data="mine.csv").replace(epochs=1).min_steps == 0
+
+
+@pytest.mark.parametrize(
+    ("rows", "epochs", "validates"), [(20, 3, False), (72, 10, True), (1500, 5, True), (5000, 1, True)]
+)
+def test_few_rows_are_repeated_within_a_bound(tiny_llama, rows, epochs, validates):
+    settings = lora.PROFILES["t4"].replace(data=sums(rows), model=tiny_llama, device="cpu")
+    model = ft.add_adapters(ft.load_base(settings), settings)
+    trainer = ft.make_trainer(model, ft.prepare_data(settings), settings, "run")
+    assert (trainer.args.max_steps, trainer.args.num_train_epochs) == (-1, epochs)
+    assert trainer.args.load_best_model_at_end == validates
+    assert bool(trainer.early_stopping.patience) == (validates and epochs > 1)
+
+
+def test_training_ends_when_validation_stops_improving_and_says_why(learner):
+    rows = [chat(f"Row {n}", "ABCD"[n * n % 7 % 4] + "wxyz"[n * 13 % 17 % 4]) for n in range(60)]
+    run = ft.train(rows, model=learner, learning_rate=2e-2, batch_size=4, prompted=False)
+    assert run.report["train"]["best_step"] < run.report["train"]["steps"] < 120
+    assert "overfitting" in run.report["advice"][0]
+
+
+def test_the_answer_limit_follows_the_references(tiny_llama):
+    rows = [chat(f"Count to {n}", "one two three " * 40) for n in range(4)]
+    run = ft.train(rows, recipe="full", model=tiny_llama, max_steps=1, held_out=1, prompted=False)
+    tokens = len(run.tokenizer.encode(rows[0]["messages"][1]["content"]))
+    assert 256 < tokens < run.settings.max_new_tokens < 3 * tokens and "stop_rate" not in run.report["notes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", "learning_rate: 1\nlearning-rate: 2", "learning_rate is given twice"),
+        ("a.yaml", "trainer_args: {seed: 1, seed: 2}", "seed is given twice"),
+        ("a.json", '{"epochs": 1, "epochs": 2}', "epochs is given twice"),
+        ("a.yaml", "a: " + "[" * 10_000 + "]" * 10_000, "Cannot read the config"),
+        ("a.json", "[" * 10_000 + "]" * 10_000, "config|must hold"),
+        ("a.toml", "a = " + "[" * 10_000 + "]" * 10_000, "Cannot read the config"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_doubtful_config_is_refused(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    with pytest.raises(ft.InputError, match=message):
+        with_config({"config": name})
