@@ -17,7 +17,7 @@ from datasets import Dataset
 
 from .checks import Checker
 from .checks.report import DataReport, column_of
-from .data import LoadedData, iter_rows, read_data, translation_prompt
+from .data import LoadedData, iter_rows, read_data, read_held_out, translation_prompt
 from .data.conversations import Turn
 from .data.sources import SAMPLES
 from .data.splitting import is_among, keys_of, overlapping, split_positions
@@ -89,6 +89,22 @@ def announced(report: DataReport, title: str, window: int | None) -> DataReport:
     return report
 
 
+def _refuse_lost_text(report: DataReport) -> None:
+    if not (findings := [each for each in report.findings if each.kind == "unknown_tokens"]):
+        return
+    unknown = report.tokenizer.unk_token_id
+    lost = sum(
+        unknown in each["labels"] or each["input_ids"].count(unknown) > len(each["input_ids"]) / 5
+        for each in report.examples
+    )
+    if lost > _MOST_DROPPED * len(report.examples):
+        raise InputError(
+            f"In {lost:,} of the {len(report.examples):,} examples, the tokenizer lacks characters of the answer or "
+            "much of the prompt. Choose a model that knows them, or pass "
+            "allow_dropped=True (--allow-dropped).\n" + "\n".join(summarize(findings))
+        )
+
+
 def _refuse_many_dropped(report: DataReport) -> None:
     meant = report.rows_read - sum(finding.kind == "marked" for finding in report.findings)
     if (dropped := meant - report.rows_kept) > _MOST_DROPPED * meant:
@@ -121,12 +137,10 @@ def _conventions(rows: Dataset) -> _Conventions:
     return _Conventions(systems, tools, tuple(pairs), single_turn and bool(systems))
 
 
-def like_training(settings: SettingsT, rows: Dataset | None) -> SettingsT:
+def like_training(settings: SettingsT, rows: Dataset) -> SettingsT:
     """`settings` for reading held-out data beside these training `rows`."""
-    if rows is None or not settings.strict_split:
-        return settings
-    found = _conventions(rows)
-    return settings.replace(system=settings.system or (found.systems[0] if len(found.systems) == 1 else None))
+    systems = _conventions(rows).systems if settings.strict_split and not settings.system else []
+    return settings.replace(system=systems[0]) if len(systems) == 1 else settings
 
 
 def read_both(settings: Settings) -> tuple[LoadedData | None, LoadedData | None]:
@@ -236,6 +250,8 @@ def assemble(settings: Settings, train: DataReport | None, held_out: DataReport 
         raise InputError("There is no data. Give data= (--data).")
     if train and not settings.allow_dropped:
         _refuse_many_dropped(train)
+        if settings.strict_split:  # or it is a stored run, which has begun
+            _refuse_lost_text(train)
     earlier = _trained_before(settings.start_from, settings.model)
     kept, held = _split(settings, report, held_out, earlier if settings.strict_split else frozenset())
     if train and held_out:

@@ -26,7 +26,7 @@ from .errors import InputError
 from .evaluation import Comparison, Evaluation
 from .evaluation.mistakes import Mistakes
 from .generation import Generation, decoding_options, encode_prompt, generate, stream_answer
-from .metrics import Sample
+from .metrics import Sample, groups_of
 from .models.fast_path import choose_path
 from .preparation import PreparedData
 from .recipe import Recipe
@@ -77,6 +77,8 @@ class _Results:
             stored["source_language"], stored["target_language"] = languages
         stored["system"] = self.description.get("system")
         stored["metrics"] = [name for name in self.after if name in METRIC_NAMES and name != "stop_rate"]
+        stored["max_new_tokens"] = self.description.get("answer_limit", stored["max_new_tokens"])
+        self._limit = changes.get("max_new_tokens", self.description["settings"]["max_new_tokens"])
         self._metrics_given, self._base_given = "metrics" in changes, "model" in changes
         stored["model"] = locate_base(self.description, self.path)
         # The very commit that was trained, since a branch on the Hub moves on.
@@ -102,6 +104,11 @@ class _Results:
     def prompted(self) -> dict[str, float] | None:
         """The held-out metrics of the few-shot baseline, if that was measured."""
         return dict(self.report["prompted"]) if "prompted" in self.report else None
+
+    @property
+    def baselines(self) -> dict[str, dict[str, float]]:
+        """The held-out metrics of each baseline that needs no language model."""
+        return dict(self.report.get("baselines", {}))
 
     def evaluation(self, stage: str = "after") -> Evaluation:
         """What was measured as `before`, `prompted` or `after`, with every held-out prediction."""
@@ -130,7 +137,10 @@ class _Results:
             for stage in STAGES
             if stage in self.report
         }
-        return Comparison(stages["before"], stages["after"], prompted=stages.get("prompted"))
+        curve = self.report["validation"] if self.report["train"].get("best_step") else ()
+        return Comparison(
+            stages["before"], stages["after"], prompted=stages.get("prompted"), validation=curve
+        )
 
 # %% ../nbs/api/runs.ipynb #f7012e2e
 def _check_rope(model: PreTrainedModel, recorded: Mapping[str, Any] | None) -> None:
@@ -419,13 +429,14 @@ class Run(_Answers):
     """A run's `folder`, `report` and `settings`, and its `model` and `tokenizer`. Get one from `load_run`."""
 
     def evaluate(self, eval_data: DataSource, **changes: object) -> Evaluation:
-        """The metrics of `after`, on `eval_data`. `changes` are settings, such as `max_eval_rows`."""
-        settings = self.settings.replace(**changes, eval_data=eval_data)
+        """The metrics of `after`, on the rows of `eval_data` that it did not train on. `changes` are settings."""
+        settings = self.settings.replace(**{"max_new_tokens": self._limit} | changes, eval_data=eval_data)
         if (self.path / "model" / "config.json").exists():
             settings = settings.replace(model=self.path / "model", revision=None)
         else:
             self.check_base()
-        data = self.steps.prepare(settings, tokenizer=self.tokenizer)
+        # As for a run that starts from this one, which may not hold out what this one has seen.
+        data = self.steps.prepare(settings.replace(start_from=self.path), tokenizer=self.tokenizer)
         if not (self._metrics_given or "metrics" in changes):
             _warn_of_own_metrics(self.description)
             if not any(row["messages"] for row in iter_rows(data.held_out_rows)):
@@ -506,7 +517,11 @@ def _same_rows(first: list[Sample], second: list[Sample]) -> tuple[list[Sample],
         for sample in first
         if (twins := waiting[sample["prompt"], sample["reference"], *sample.get("references", ())])
     ]
-    return [one for one, _ in pairs], [other for _, other in pairs]
+    groups = groups_of(one for one, _ in pairs)  # the runs may have grouped them in different ways
+    first, second = (
+        [pair[side] | {"group": group} for pair, group in zip(pairs, groups, strict=True)] for side in (0, 1)
+    )
+    return first, second
 
 
 def _on_same_rows(
@@ -522,6 +537,7 @@ def _on_same_rows(
         elif groups and (all_rows or name == "loss"):
             first.add_tally(name, {group: ours[group] for group in groups})
             second.add_tally(name, {group: theirs[group] for group in groups})
+    second.directions = dict(other.directions)
     if first.samples:
         known = [
             name for name in {other.main_metric: 0} | other.metrics | one.metrics if name in METRIC_NAMES

@@ -17,7 +17,15 @@ from datasets import Dataset, Features, List, Value
 
 from .. import templates
 from .report import DataReport
-from ..data import DataSource, LoadedData, StoredRow, iter_rows, read_splits, store_batches
+from ft_notebooks.data import (
+    DataSource,
+    LoadedData,
+    StoredRow,
+    iter_rows,
+    read_data,
+    read_held_out,
+    store_batches,
+)
 from ..data.columns import HoldsPreferences, column_for
 from ..data.conversations import Turn
 from ..data.splitting import find_overlap
@@ -311,12 +319,13 @@ def check_data(
     chosen = Settings().replace(**settings)
     loaded = held_out = None
     with suppress(HoldsPreferences):
-        loaded, held_out = read_splits(data, chosen.eval_data, chosen)
+        loaded = read_data(data, chosen)
     if loaded is None or not chosen.columns and _hides_pairs(loaded):
         chosen = chosen.replace(preferences=True)
-        loaded, held_out = read_splits(data, chosen.eval_data, chosen)
+        loaded = read_data(data, chosen)
     if loaded is None:
         raise InputError("There is no data. Give a file, a folder or a list of rows.")
+    held_out = None if chosen.eval_data is None else read_held_out(chosen.eval_data, chosen, loaded)
     checker = Checker(chosen, tokenizer)
     report = checker.check(loaded)
     if held_out:

@@ -23,7 +23,7 @@ import ft_notebooks as ft
 from ..errors import InputError, writing
 from ..recipes import RECIPES, early_part, find_recipe
 from ..runtime.processes import is_main
-from ..settings import DataOptions, LoraSettings, Settings, plain_types, with_config
+from ..settings import DataOptions, LoraSettings, Settings, plain_types
 
 # %% ../../nbs/api/cli/cli.ipynb #7e24b26a
 def _role_and_column(text: str) -> tuple[str, str]:
@@ -171,8 +171,6 @@ def _train(output: TextIO, recipe: str, as_json: bool, **settings: Any) -> None:
     settings=None,
 )
 def _plan(output: TextIO, recipe: str, as_json: bool, **settings: Any) -> None:
-    settings = with_config(settings)
-    settings.pop("out", None)
     plan = ft.plan(_named_recipe(recipe), **settings)
     print(json.dumps(plan.to_dict()) if as_json else plan, file=output)
 

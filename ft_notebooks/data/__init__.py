@@ -181,14 +181,9 @@ def read_data(data: DataSource, options: DataOptions | None = None) -> LoadedDat
     return _read(data, options or DataOptions())
 
 # %% ../../nbs/api/data/data.ipynb #982e1e9e
-def read_splits(
-    data: DataSource | None, eval_data: DataSource | None, options: DataOptions
-) -> tuple[LoadedData | None, LoadedData | None]:
-    """The training rows and the held-out ones, of those that are given."""
-    train = None if data is None else read_data(data, options)
-    if eval_data is None:
-        return train, None
-    return train, _read(eval_data, options, held_out=True, languages=train.languages if train else None)
+def read_held_out(data: DataSource, options: DataOptions, train: LoadedData | None = None) -> LoadedData:
+    """`read_data`, for rows that are held out beside `train`."""
+    return _read(data, options, held_out=True, languages=train.languages if train else None)
 
 # %% ../../nbs/api/data/data.ipynb #6005aac8
 def load_data(data: DataSource, **options: object) -> Dataset:

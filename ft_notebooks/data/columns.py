@@ -265,7 +265,7 @@ class _Columns:
                 self.named[role] = column
         self.free = {column: _meaning(column) for column in columns if column not in self.named.values()}
         group = options.group_by and _column_called(options.group_by, columns, "group", file)
-        if group and self.free.get(group) not in _EXTRAS["system"]:
+        if group and self.free.get(group) not in (*_EXTRAS["system"], "context"):  # the prompt needs these
             self.free.pop(group, None)
 
     def candidates(self, roles: Sequence[str], *meanings: Sequence[str]) -> list[str]:

@@ -19,7 +19,7 @@ from ..models import trainable_summary
 from ._footprint import Job, advice, footprint, minutes_on_a_t4, total_gb
 from .preflight import COMFORTABLE, find_config, job_without_weights, machine_for
 from ..recipes import find_recipe
-from ..settings import SettingsT
+from ..settings import SettingsT, with_config
 
 if TYPE_CHECKING:
     from ft_notebooks.recipe import Recipe
@@ -125,7 +125,7 @@ def _with_or_without_unsloth(job: Job, notes: list[str]) -> Job:
 def plan(
     recipe: "str | Recipe[SettingsT]",
     *,
-    profile: str = "quick",
+    profile: str | None = None,
     memory_gb: float | None = None,
     **settings: object,
 ) -> Plan:
@@ -135,6 +135,9 @@ def plan(
     for a GPU if the profile is meant for one or `memory_gb` is given. With `device="cpu"`, `memory_gb` is a
     computer's main memory.
     """
+    settings = with_config(settings | ({"profile": profile} if profile else {}))
+    profile = str(settings.pop("profile", "quick"))
+    settings.pop("out", None)
     steps = find_recipe(recipe) if isinstance(recipe, str) else recipe
     preset = steps.profile(profile)
     is_number = isinstance(memory_gb, int | float) and not isinstance(memory_gb, bool)

@@ -17,7 +17,14 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from ..errors import InputError
-from .files import NewerFormat, checksum, flush_to_disk, read_json, write_json
+from ft_notebooks.run_folder.files import (
+    NewerFormat,
+    checksum,
+    flush_to_disk,
+    read_json,
+    share_files,
+    write_json,
+)
 from ..runtime.hub import explained
 from ..runtime.messages import log
 
@@ -50,6 +57,7 @@ def seal(checkpoint: Path, facts: dict[str, object]) -> None:
         for path in sorted(checkpoint.rglob("*"))
         if path.is_file()
     }
+    share_files(checkpoint)
     write_json(checkpoint / MANIFEST, facts | {"files": files})
 
 # %% ../../nbs/api/run_folder/checkpoints.ipynb #e435d9e9

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ft_notebooks.data import iter_rows, load_data, read_data, read_splits
+from ft_notebooks.data import iter_rows, load_data, read_data, read_held_out
 from ft_notebooks.errors import InputError
 from ft_notebooks.settings import DataOptions
 
@@ -47,5 +47,5 @@ def test_loaded_rows_keep_their_groups_and_need_none():
 
 
 def test_held_out_rows_need_no_group():
-    _, held_out = read_splits(None, SHAPES[:1], DataOptions(group_by="video"))
+    held_out = read_held_out(SHAPES[:1], DataOptions(group_by="video"))
     assert held_out.rows[0]["group"] is None

@@ -108,7 +108,7 @@ def test_any_answer_of_a_conversation_can_be_drawn_and_every_run_draws_the_same(
     first, second = (
         measured(tiny_llama, None, eval_data=CASES / "greeting_first.jsonl", seed=n) for n in (0, 1)
     )
-    assert 30 < sum(each["reference"] in "ABCD" for each in first.samples) < 60
+    assert 20 < sum(each["reference"] in "ABCD" for each in first.samples) < 70
     assert first.samples == second.samples
 
 

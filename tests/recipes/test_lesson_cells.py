@@ -67,6 +67,7 @@ def test_lesson_3_decides_the_quantisation_and_the_adapters(edit, tiny_llama, re
     edit(3, ft.load_base, "if settings.load_in_4bit else", "if True else")
     edit(3, ft.add_adapters, "r=settings.lora_rank", "r=3")
     rows = [{"text": f"Crate {n}.", "translation": f"Krat {n}."} for n in range(8)]
+    rows = [row | {"source_language": "en", "target_language": "nl"} for row in rows]
     model = ft.train(rows, recipe=recipe, model=tiny_llama, load_in_4bit=False, **SHORT).model
     kinds = {each.weight.quant_type for each in model.modules() if isinstance(each, Linear4bit)}
     assert kinds == {"fp4"} and model.peft_config["default"].r == 3

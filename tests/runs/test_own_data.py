@@ -1,5 +1,7 @@
 """One's own data gets values that suit it, in every profile."""
 
+import random
+
 import pytest
 from tiny import chat, sums
 
@@ -24,10 +26,10 @@ def test_what_you_chose_stays():
 
 
 @pytest.mark.parametrize(
-    ("rows", "epochs", "validates"), [(20, 3, False), (72, 10, True), (1500, 5, True), (5000, 1, True)]
+    ("rows", "batch", "epochs", "validates"), [(20, 16, 3, False), (72, 16, 10, True), (100, 1, 5, True), (500, 1, 1, True)]
 )
-def test_few_rows_are_repeated_within_a_bound(tiny_llama, rows, epochs, validates):
-    settings = lora.PROFILES["t4"].replace(data=sums(rows), model=tiny_llama, device="cpu")
+def test_few_rows_are_repeated_within_a_bound(tiny_llama, rows, batch, epochs, validates):
+    settings = lora.PROFILES["t4"].replace(data=sums(rows), batch_size=batch, model=tiny_llama, device="cpu")
     model = ft.add_adapters(ft.load_base(settings), settings)
     trainer = ft.make_trainer(model, ft.prepare_data(settings), settings, "run")
     assert (trainer.args.max_steps, trainer.args.num_train_epochs) == (-1, epochs)
@@ -36,17 +38,17 @@ def test_few_rows_are_repeated_within_a_bound(tiny_llama, rows, epochs, validate
 
 
 def test_training_ends_when_validation_stops_improving_and_says_why(learner):
-    rows = [chat(f"Row {n}", "ABCD"[n * n % 7 % 4] + "wxyz"[n * 13 % 17 % 4]) for n in range(60)]
-    run = ft.train(rows, model=learner, learning_rate=2e-2, batch_size=4, prompted=False)
-    assert run.report["train"]["best_step"] < run.report["train"]["steps"] < 120
+    rows = [chat(f"Row {n}", "".join(random.Random(n).choices("qwxyz#@", k=6))) for n in range(40)]
+    run = ft.train(rows, recipe="full", model=learner, learning_rate=1e-2, batch_size=4, prompted=False)
+    assert run.report["train"]["best_step"] < run.report["train"]["steps"] < 90
     assert "overfitting" in run.report["advice"][0]
 
 
 def test_the_answer_limit_follows_the_references(tiny_llama):
-    rows = [chat(f"Count to {n}", "one two three " * 40) for n in range(4)]
+    rows = [chat(f"Count to {n}", "one two three " * 10) for n in range(4)]
     run = ft.train(rows, recipe="full", model=tiny_llama, max_steps=1, held_out=1, prompted=False)
     tokens = len(run.tokenizer.encode(rows[0]["messages"][1]["content"]))
-    assert 256 < tokens < run.settings.max_new_tokens < 3 * tokens and "stop_rate" not in run.report["notes"]
+    assert 64 < tokens < run.settings.max_new_tokens < 3 * tokens and "stop_rate" not in run.report["notes"]
 
 
 @pytest.mark.parametrize(
@@ -65,3 +67,13 @@ def test_a_doubtful_config_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text, encoding="utf-8")
     with pytest.raises(ft.InputError, match=message):
         with_config({"config": name})
+def test_a_plan_takes_a_config_and_the_argument_wins(tmp_path, tiny_llama):
+    (tmp_path / "a.toml").write_text('profile = "full"\nmax_length = 77\nout = "run"', encoding="utf-8")
+    by_hand = ft.plan("lora", profile="quick", model=tiny_llama, max_length=77)
+    assert ft.plan("lora", profile="quick", model=tiny_llama, config="a.toml").total_gb == by_hand.total_gb
+
+
+def test_answers_that_the_tokenizer_would_lose_are_refused():
+    rows = [{"source": f"Crate {n}", "target": f"{{crate: {n}}}"} for n in range(9)]
+    with pytest.raises(ft.InputError, match="In 9 of the 9 examples.*Choose a model"):
+        ft.prepare_data(ft.Settings(model="google/flan-t5-small", data=rows))

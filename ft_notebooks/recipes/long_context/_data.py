@@ -30,7 +30,7 @@ from ... import checks, templates
 from ..._internals import fingerprint_of
 from ...checks import EXAMPLE_COLUMNS, Checker
 from ...checks.report import DataReport, column_of
-from ...data import DataSource, LoadedData, read_data, store_batches
+from ...data import DataSource, LoadedData, read_data, read_held_out, store_batches
 from ...data.sources import SAMPLES
 from ...errors import Finding, InputError
 from ...preparation import PreparedData, announced, assemble, like_training
@@ -259,7 +259,7 @@ def _side(
             seed = 2 * settings.seed + held_out  # the two sides never share their codes
             loaded = read_data(_retrieval_rows(count, tokenizer=checker.tokenizer, seed=seed, **limits))
         else:
-            loaded = read_data(source, settings)
+            loaded = (read_held_out if held_out else read_data)(source, settings)
         report = _long_enough(_encoded(checker, loaded, settings), least, setting)
         reports.append(_sampled(report, str(source), count, settings.seed) if count else report)
     return announced(_mixed(reports), title, None)
@@ -274,6 +274,6 @@ def prepare_data(
         log.warning("The held-out rows come from the training data, so they have its length limits.")
     train = None if settings.data is None else _side(settings, tokenizer, window, held_out=False)
     tokenizer = train.tokenizer if train else tokenizer
-    like = like_training(settings, train.rows if train else None)
+    like = like_training(settings, train.rows) if train else settings
     held_out = None if settings.eval_data is None else _side(like, tokenizer, window, held_out=True)
     return assemble(settings, train, held_out)

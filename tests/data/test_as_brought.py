@@ -8,7 +8,7 @@ import pytest
 from tiny import CASES, chat
 
 from ft_notebooks.checks import check_data
-from ft_notebooks.data import iter_rows, load_data, read_data, read_splits, sample_path
+from ft_notebooks.data import iter_rows, load_data, read_data, read_held_out, sample_path
 from ft_notebooks.errors import InputError
 from ft_notebooks.settings import DataOptions
 
@@ -71,8 +71,8 @@ def test_a_direction_that_the_file_does_not_state_is_said():
 
 def test_a_few_held_out_rows_have_the_training_rows_languages():
     for few in ([{"text": "Oui", "translation": "Спасибо за помощь, это очень любезно."}], [{"fr": "Oui", "uk": "Так"}]):
-        assert read_splits(FR_UK[:30], few, DataOptions())[1].languages == ("French", "Ukrainian")
-    assert read_splits(FR_UK[:30], UK_FR[:30], DataOptions())[1].languages == ("Ukrainian", "French")
+        assert read_held_out(few, DataOptions(), read_data(FR_UK[:30])).languages == ("French", "Ukrainian")
+    assert read_held_out(UK_FR[:30], DataOptions(), read_data(FR_UK[:30])).languages == ("Ukrainian", "French")
 
 
 @pytest.mark.parametrize(
