@@ -148,7 +148,9 @@ def read_both(settings: Settings) -> tuple[LoadedData | None, LoadedData | None]
     train = None if settings.data is None else read_data(settings.data, settings)
     if settings.eval_data is None:
         return train, None
-    return train, read_data(settings.eval_data, like_training(settings, train.rows if train else None))
+    return train, read_held_out(
+        settings.eval_data, like_training(settings, train.rows) if train else settings, train
+    )
 
 # %% ../nbs/api/preparation.ipynb #f816413b
 TRAINED_FILE = "trained.json"

@@ -317,7 +317,7 @@ def check_data(
     if tokenizer is not None:
         settings.setdefault("model", tokenizer.name_or_path)
     chosen = Settings().replace(**settings)
-    loaded = held_out = None
+    loaded = None
     with suppress(HoldsPreferences):
         loaded = read_data(data, chosen)
     if loaded is None or not chosen.columns and _hides_pairs(loaded):

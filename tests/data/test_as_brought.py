@@ -13,7 +13,9 @@ from ft_notebooks.errors import InputError
 from ft_notebooks.settings import DataOptions
 
 ASKS = r"source_language= \(--source-language\) and target_language="
-UK_FR = [json.loads(line) for line in sample_path("uk_fr_train.jsonl").read_text(encoding="utf-8").splitlines()]
+UK_FR = [
+    json.loads(line) for line in sample_path("uk_fr_train.jsonl").read_text(encoding="utf-8").splitlines()
+]
 FR_UK = [{"text": row["translation"], "translation": row["text"]} for row in UK_FR]
 TINY = [{"text": f"Crate {n} is full.", "translation": f"Krat {n} is vol."} for n in range(3)]
 ASK, SAY, _, WRONG = chat("Spell owl.", "O-W-L.", "Again.", "A-U-L.")["messages"]
@@ -27,7 +29,9 @@ def as_table(rows, name="rows.csv"):
     with Path(name).open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, rows[0])
         writer.writeheader()
-        writer.writerows({k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()} for row in rows)
+        writer.writerows(
+            {k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()} for row in rows
+        )
     return name
 
 
@@ -53,11 +57,16 @@ def test_the_samples_are_ukrainian_to_french(name):
 
 
 def test_one_option_leaves_the_other_side_to_the_text():
-    assert read_data(FR_UK, DataOptions(source_language="fr-CA")).languages == ("Canadian French", "Ukrainian")
+    assert read_data(FR_UK, DataOptions(source_language="fr-CA")).languages == (
+        "Canadian French",
+        "Ukrainian",
+    )
 
 
 @pytest.mark.parametrize(
-    "rows", [TINY, UK_FR[:30] + FR_UK[:30], UK_FR * 2 + FR_UK], ids=["too little", "mixed", "mixed further down"]
+    "rows",
+    [TINY, UK_FR[:30] + FR_UK[:30], UK_FR * 2 + FR_UK],
+    ids=["too little", "mixed", "mixed further down"],
 )
 def test_unclear_languages_are_asked_for(rows):
     with pytest.raises(InputError, match=ASKS):
@@ -70,9 +79,15 @@ def test_a_direction_that_the_file_does_not_state_is_said():
 
 
 def test_a_few_held_out_rows_have_the_training_rows_languages():
-    for few in ([{"text": "Oui", "translation": "Спасибо за помощь, это очень любезно."}], [{"fr": "Oui", "uk": "Так"}]):
+    for few in (
+        [{"text": "Oui", "translation": "Спасибо за помощь, это очень любезно."}],
+        [{"fr": "Oui", "uk": "Так"}],
+    ):
         assert read_held_out(few, DataOptions(), read_data(FR_UK[:30])).languages == ("French", "Ukrainian")
-    assert read_held_out(UK_FR[:30], DataOptions(), read_data(FR_UK[:30])).languages == ("Ukrainian", "French")
+    assert read_held_out(UK_FR[:30], DataOptions(), read_data(FR_UK[:30])).languages == (
+        "Ukrainian",
+        "French",
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,7 +115,12 @@ def test_a_column_that_could_be_the_prompt_is_asked_about(header, cells, wanted)
 @pytest.mark.parametrize(
     "row",
     [
-        {"instruction": "Why?", "input": "", "output": "So.", "text": "### Instruction: Why? ### Response: So."},
+        {
+            "instruction": "Why?",
+            "input": "",
+            "output": "So.",
+            "text": "### Instruction: Why? ### Response: So.",
+        },
         {"question": "Why?", "answer": "So.", "explanation": "Because that is how it is.", "source": "wiki"},
         {"source": "Why?", "target": "So.", "title": "A long title", "paper_id": "a1"},
         {"source": "Why?", "summary": "So.", "url": "https://example.org/why"},
@@ -128,7 +148,10 @@ def test_each_remedy_works():
 @pytest.mark.parametrize("name", ["openai_dpo.jsonl", "swift_dpo.jsonl"])
 def test_other_tools_preference_pairs(name, tiny_llama):
     first = turns(CASES / name, preferences=True)[0]
-    assert [turn["content"] for turn in first[-2:]] == ["Ticket 100: my invoice", "I will pass this to billing."]
+    assert [turn["content"] for turn in first[-2:]] == [
+        "Ticket 100: my invoice",
+        "I will pass this to billing.",
+    ]
     assert first[-1]["rejected"] == {"role": "assistant", "content": "Not my job."}
     rows = [json.loads(line) for line in (CASES / name).read_text().splitlines()]
     assert turns(as_table(rows), preferences=True)[0] == first
@@ -155,12 +178,17 @@ def test_lists_of_labels_are_json():
         return [each[-1]["content"] for each in turns(data, **options)]
 
     assert answers(CASES / "doccano_multilabel.jsonl") == ['["shipping"]', '["shipping", "billing"]', "[]"]
-    assert answers([{"text": "Ida", "label": [[0, 3, "PER"]]}, {"text": "Hi", "label": []}]) == ['[[0, 3, "PER"]]', "[]"]
+    assert answers([{"text": "Ida", "label": [[0, 3, "PER"]]}, {"text": "Hi", "label": []}]) == [
+        '[[0, 3, "PER"]]',
+        "[]",
+    ]
     assert answers([{"text": "Late.", "tags": ["a", "b"]}], columns={"completion": "tags"}) == ['["a", "b"]']
     assert answers([{"text": "Late.", "label": ["shipping"]}]) == ["shipping"]
 
 
-@pytest.mark.parametrize("mark", [{"loss_mask": [0, 0, 0, 1]}, {"weight": [0, 1]}, {"masked": [1, 1, 1, 0]}], ids=str)
+@pytest.mark.parametrize(
+    "mark", [{"loss_mask": [0, 0, 0, 1]}, {"weight": [0, 1]}, {"masked": [1, 1, 1, 0]}], ids=str
+)
 def test_marks_beside_the_turns(mark):
     rows = [{"messages": [ASK, WRONG, ASK, SAY]} | mark]
     assert turns(rows) == turns(as_table(rows)) == [[ASK, WRONG | {"weight": 0}, ASK, SAY]]

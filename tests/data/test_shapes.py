@@ -169,7 +169,11 @@ def test_unused_columns_are_reported_once(row):
             {},
             ["Belarusian", "Dutch"],
         ),
-        ({"x": "Так", "y": "b"}, UK_FR | {"columns": {"source": "x", "translation": "y"}}, ["Ukrainian", "French"]),
+        (
+            {"x": "Так", "y": "b"},
+            UK_FR | {"columns": {"source": "x", "translation": "y"}},
+            ["Ukrainian", "French"],
+        ),
     ],
 )
 def test_translation_pairs(row, options, languages):
@@ -179,7 +183,9 @@ def test_translation_pairs(row, options, languages):
 
 
 def test_a_pair_with_a_side_missing_is_not_plain_text():
-    rows, findings = shape({"text": "Ні"}, {"translation": "Non"}, {"text": "Так", "translation": "Oui"}, **UK_FR)
+    rows, findings = shape(
+        {"text": "Ні"}, {"translation": "Non"}, {"text": "Так", "translation": "Oui"}, **UK_FR
+    )
     assert (len(rows), findings) == (1, [("empty", 1), ("empty", 2)])
 
 

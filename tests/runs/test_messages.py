@@ -38,9 +38,13 @@ def run(learner, tmp_path_factory):
     (template := folder / "short.jinja").write_text(source.replace("tools | length", "'T' if tools else ''"))
     brief = {"max_steps": 80, "batch_size": 3, "learning_rate": 5e-3, "validation": 0, "prompted": False}
     run = full.train(
-        rows, [chat("Other?", "No.")], model=learner, chat_template=template, out=folder / "run", **brief
+        rows,
+        [chat("Other?", "No.") | {"tools": TOOLS}],
+        model=learner,
+        chat_template=template,
+        out=folder / "run",
+        **brief,
     )
-    run.description.update(tools=TOOLS, single_turn=True)
     return run
 
 

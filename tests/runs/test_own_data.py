@@ -26,7 +26,8 @@ def test_what_you_chose_stays():
 
 
 @pytest.mark.parametrize(
-    ("rows", "batch", "epochs", "validates"), [(20, 16, 3, False), (72, 16, 10, True), (100, 1, 5, True), (500, 1, 1, True)]
+    ("rows", "batch", "epochs", "validates"),
+    [(20, 16, 3, False), (72, 16, 10, True), (100, 1, 5, True), (500, 1, 1, True)],
 )
 def test_few_rows_are_repeated_within_a_bound(tiny_llama, rows, batch, epochs, validates):
     settings = lora.PROFILES["t4"].replace(data=sums(rows), batch_size=batch, model=tiny_llama, device="cpu")
@@ -67,6 +68,8 @@ def test_a_doubtful_config_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text, encoding="utf-8")
     with pytest.raises(ft.InputError, match=message):
         with_config({"config": name})
+
+
 def test_a_plan_takes_a_config_and_the_argument_wins(tmp_path, tiny_llama):
     (tmp_path / "a.toml").write_text('profile = "full"\nmax_length = 77\nout = "run"', encoding="utf-8")
     by_hand = ft.plan("lora", profile="quick", model=tiny_llama, max_length=77)
