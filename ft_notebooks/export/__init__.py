@@ -16,7 +16,8 @@ from pathlib import Path
 from ..errors import InputError
 from ._folder import staged, upload, write_manifest
 from ._gguf import GGUF_FILE, LlamaCpp, run_gguf, write_gguf
-from ._loading import config_of, program, with_system
+from ._loading import config_of, program, vllm_command
+from ._serving import with_defaults
 from ._weights import Trained, write_weights
 from ..run_folder.model_card import model_card
 from ..runs import Run, load_run
@@ -149,8 +150,10 @@ def _write_and_verify(
 
 # %% ../../nbs/api/export/export.ipynb #427d4dde
 def _gguf_commands(folder: Path) -> str:
+    # The file asks for that temperature itself, but not every build of llama.cpp listens.
     return (
         f'llama-cli --model "{folder / GGUF_FILE}" --temp 0\n'
+        f'llama-server --model "{folder / GGUF_FILE}" --temp 0\n'
         f'ollama create my-model --file "{folder / "Modelfile"}"\n'
         "ollama run my-model"
     )
@@ -177,18 +180,18 @@ def _as_gguf(
     wanted, found = trained.predictions, run_gguf(trained, llama.server, draft)
     export = replace(export, difference=wanted.distance(found), same_tokens=wanted.agreement(found))
     finer = "a finer type to quantize to, such as q8_0" if quantize else "precision='fp32' (--precision fp32)"
-    remedy = f"Try {finer}, or accept it with a higher tolerance (--tolerance)."
+    remedy = f"Try {finer} or a newer llama.cpp, or accept it with a higher tolerance (--tolerance)."
     return _judge(replace(export, verified_with="llama.cpp"), trained, tolerance, [], remedy)
 
 # %% ../../nbs/api/export/export.ipynb #c689817f
-def _write_card(run: Run, export: Export, code: str, folder: Path) -> None:
+def _write_card(run: Run, export: Export, code: str, vllm: str | None, folder: Path) -> None:
     language, library = ("sh", "gguf") if export.format == "gguf" else ("python", export.verified_with)
     fence = "```" + max(re.findall("`+", code), default="")  # longer than any in the user's own instruction
     usage = f"In this folder:\n\n{fence}{language}\n{code}\n{fence}"
-    if export.format == "gguf":
-        usage += "\n\nThe Modelfile puts any trained instruction before your text. llama.cpp does not."
-    elif library == "peft":
+    if library == "peft":
         usage += "\n\nKeep the base model's options as they are: the adapter's own files cannot hold them."
+    if vllm:
+        usage += f"\n\nOr serve it with vLLM:\n\n```sh\n{vllm}\n```"
     card = model_card(run.path, library=library, usage=usage, note=_comparison(export))
     (folder / "README.md").write_text(card, "utf-8")
 
@@ -221,15 +224,16 @@ def export_run(
             f"{out} is where the run keeps its own model. Choose another folder with out= (--out)."
         )
     library = _library(run, format)
-    run.tokenizer = with_system(run.tokenizer, run.settings.system)  # the caller's run keeps its template
+    asking = run.description["prompt_prefix"], run.settings.system, run.description.get("tools")
+    run.tokenizer = with_defaults(run.tokenizer, *asking)  # the caller's run keeps its template
     with staged(out, overwrite) as draft:
         if format == "gguf":
             export = _as_gguf(run, LlamaCpp(converter), draft, out, precision, tolerance, quantize)
-            code = _gguf_commands(Path())
+            code, vllm = _gguf_commands(Path()), None
         else:
             export, trained = _write_and_verify(run, library, draft, out, precision, tolerance)
-            code = program(trained.loading, ".", shared=True)
-        _write_card(run, export, code, draft)
+            code, vllm = program(trained.loading, ".", shared=True), vllm_command(trained.loading, draft)
+        _write_card(run, export, code, vllm, draft)
         facts = {key: value for key, value in asdict(export).items() if key not in ("folder", "code")}
         write_manifest(draft, facts)
     return export

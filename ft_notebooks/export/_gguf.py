@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
+from ._spelling import editing
 from ._weights import KEPT_TOKENS, Predictions, Trained
 from ..runs import Run
 from ..runtime.hub import context_window, load_config, model_file
@@ -58,17 +59,18 @@ class _Joints(NamedTuple):
         return text + self.end
 
 # %% ../../nbs/api/export/gguf.ipynb #39927831
-def _prompt(tokenizer: PreTrainedTokenizerBase, turns: int, system: bool) -> str:
-    """The prompt that Ollama needs for so many turns, with or without a system turn."""
+def _prompt(tokenizer: PreTrainedTokenizerBase, prefix: str, turns: int, system: bool) -> str:
+    """The prompt that Ollama needs for so many turns, with or without a system turn, less each `prefix`."""
     template, messages = Template(tokenizer), [{"role": "system", "content": _SYSTEM}] * system
     for index, turn in enumerate(_TURNS[:turns]):
         messages.append({"role": "assistant" if index % 2 else "user", "content": turn})
     bos = tokenizer.bos_token if automatic_bos(tokenizer) else ""  # Ollama adds this one itself
-    return template.render(fit_to_template(template, messages, {}), prompt=True).removeprefix(bos)
+    text = template.render(fit_to_template(template, messages, {}), prompt=True)
+    return text.removeprefix(bos).replace(prefix + "Probe", "Probe")
 
 
-def _joints(tokenizer: PreTrainedTokenizerBase) -> _Joints:
-    prompt, (user, answer, following) = partial(_prompt, tokenizer), _TURNS[:3]
+def _joints(tokenizer: PreTrainedTokenizerBase, prefix: str) -> _Joints:
+    prompt, (user, answer, following) = partial(_prompt, tokenizer, prefix), _TURNS[:3]
     start, _, end = prompt(1, False).partition(user)
     before_system, _, after_system = prompt(1, True).partition(user)[0].partition(_SYSTEM)
     before_answer, _, rest = prompt(3, False).partition(user)[2].partition(answer)
@@ -82,28 +84,41 @@ def _joints(tokenizer: PreTrainedTokenizerBase) -> _Joints:
         )
     return joints
 
-# %% ../../nbs/api/export/gguf.ipynb #0540b295
+# %% ../../nbs/api/export/gguf.ipynb #57981c78
+def _go_string(text: str) -> str:
+    escaped = (each if each.isprintable() and each not in '"\\' else f"\\U{ord(each):08x}" for each in text)
+    return '"' + "".join(escaped).replace("\\U0000000a", "\\n") + '"'
+
+
 def _literal(text: str) -> str:
     """`text` in a form that both the Modelfile's parser and Go's templates leave as it is."""
     if not set(text) & set('{}"') and text.replace("\n", "").isprintable():
         return text
-    escaped = (each if each.isprintable() and each not in '"\\' else f"\\U{ord(each):08x}" for each in text)
-    return '{{ "' + "".join(escaped).replace("\\U0000000a", "\\n") + '" }}'
+    return "{{ " + _go_string(text) + " }}"
 
 
+def _unless_given(prefix: str) -> str:
+    """Writes `prefix` before a message that does not start with it."""
+    if not (start := prefix.rstrip()):
+        return _literal(prefix)
+    size = len(start.encode())
+    given = f"and (ge (len .Content) {size}) (eq (slice .Content 0 {size}) {_go_string(start)})"
+    return "{{ if not (" + given + ") }}" + _literal(prefix) + "{{ end }}"
+
+# %% ../../nbs/api/export/gguf.ipynb #0540b295
 def modelfile(
     tokenizer: PreTrainedTokenizerBase, *, weights: str, prefix: str = "", context: int | None = None
 ) -> str:
     """A Modelfile for the GGUF file `weights`. Each user turn gets `prefix`, as it did in training."""
     stops = ChatRenderer(tokenizer).stop_tokens
     try:
-        joints = _Joints(*map(_literal, _joints(tokenizer)))
+        joints = _Joints(*map(_literal, _joints(tokenizer, prefix)))
     except Unrenderable as error:
         raise InputError(f"No Modelfile can be made. {error}.") from error
     template = [
         *("{{ if .System }}", joints.before_system, "{{ .System }}", joints.after_system),
         *("{{ else }}", joints.start, "{{ end }}"),
-        *('{{ range .Messages }}{{ if eq .Role "user" }}', _literal(prefix), "{{ .Content }}"),
+        *('{{ range .Messages }}{{ if eq .Role "user" }}', _unless_given(prefix), "{{ .Content }}"),
         *('{{ else if eq .Role "assistant" }}', joints.before_answer, "{{ .Content }}", joints.after_answer),
         *("{{ end }}{{ end }}", joints.end),
     ]
@@ -209,6 +224,10 @@ def write_gguf(
     context = length if length > _OLLAMA_CONTEXT else None
     text = modelfile(run.tokenizer, weights=GGUF_FILE, prefix=prefix, context=context)
     (folder / "Modelfile").write_text(text, encoding="utf-8", newline="\n")
+    stop = ChatRenderer(run.tokenizer).stop_tokens[0]
+    if stop in run.tokenizer.get_added_vocab():
+        with editing(merged / "tokenizer_config.json") as config:
+            config["eos_token"] = stop
 
     file = merged.with_name(GGUF_FILE) if quantize else folder / GGUF_FILE
     try:
@@ -301,18 +320,16 @@ def serving(program: str, file: Path, log_file: Path) -> Iterator[Server]:
 # %% ../../nbs/api/export/gguf.ipynb #c020e673
 def run_gguf(trained: Trained, program: str, folder: Path) -> Predictions:
     """What llama.cpp predicts with the GGUF file in `folder`."""
-    prompts = [prompt + answer[:end] for prompt, answer in trained.probes for end in range(len(answer))]
-    text, positions = trained.run.description["prompt_prefix"] + "Café, 12 o'clock: how are you?", []
+    positions = []
     with (
         serving(program, folder / GGUF_FILE, folder.with_name("server.log")) as server,
-        progress_bar("Comparing", len(prompts), delay=10) as bar,
+        progress_bar("Comparing", len(trained.predictions.likeliest), delay=10) as bar,
     ):
-        if server.prompt_ids(text) != ChatRenderer(trained.run.tokenizer).prompt_ids(text):
-            log.warning(
-                "llama.cpp turns a message into other tokens than training did, which can change its answers. "
-                "The comparison gives it the tokens of training, so try it on your own prompts."
-            )
-        for ids in prompts:
-            positions.append(server.next_tokens(ids, 4 * KEPT_TOKENS))  # enough to hold the trained model's
-            bar.update()
+        for probe in trained.probes:
+            if probe.text is not None:
+                probe = probe.with_prompt(server.prompt_ids(probe.text))
+            for end in range(len(probe.answer)):
+                ids = probe.prompt + probe.answer[:end]
+                positions.append(server.next_tokens(ids, 4 * KEPT_TOKENS))  # enough to hold the trained ones
+                bar.update()
     return trained.predictions.at_same_tokens(positions)

@@ -12,6 +12,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,14 +32,9 @@ from transformers.pytorch_utils import Conv1D
 from ..adapters import only_within
 from ..data import sample_path
 from ..errors import InputError
-from ft_notebooks.export._loading import (
-    Loading,
-    config_of,
-    decode_as_measured,
-    origin_of,
-    positions,
-    public_name,
-)
+from ._loading import Loading, config_of, origin_of, positions, public_name
+from ._serving import decode_as_measured
+from ._spelling import respell_config, respell_tokenizer
 from ..metrics import Sample
 from ..models import copy_processor_files, drop_unsavable_settings, refuse_t5_in_fp16
 from ..runs import Run
@@ -157,6 +153,12 @@ class Probe(NamedTuple):
 
     prompt: list[int]
     answer: list[int]
+    text: str | None = None  # the user's, if the prompt is a conversation
+    half: int = _MOST_PROMPT_TOKENS // 2
+
+    def with_prompt(self, ids: list[int]) -> "Probe":
+        """The same after another prompt. A long one loses its middle, and keeps the markers at both ends."""
+        return self._replace(prompt=ids[: self.half] + ids[self.half :][-self.half :])
 
 
 def _make_probes(
@@ -173,9 +175,8 @@ def _make_probes(
     window = context_window(config) or _MOST_PROMPT_TOKENS + _MOST_ANSWER_TOKENS
     answer_tokens = min(_MOST_ANSWER_TOKENS, window // 2)
     half = min(_MOST_PROMPT_TOKENS, window - answer_tokens) // 2
-    # A long prompt loses its middle, and keeps the markers at both of its ends.
-    pairs = zip(prompts, answers, strict=True)
-    return [Probe(prompt[:half] + prompt[half:][-half:], answer[:answer_tokens]) for prompt, answer in pairs]
+    rows = zip_longest(prompts, answers, [each["prompt"] for each in samples])
+    return [Probe([], answer[:answer_tokens], text, half).with_prompt(ids) for ids, answer, text in rows]
 
 # %% ../../nbs/api/export/weights.ipynb #fb9737cb
 KEPT_TOKENS = 32
@@ -306,12 +307,10 @@ class Trained:
 def _save_merged(model: PreTrainedModel, how: Loading, folder: Path, dtype: torch.dtype | None) -> None:
     refuse_t5_in_fp16(model.config, dtype == torch.float16)
     model, run = merge(model, dtype), how.run
-    model.generation_config.eos_token_id = how.stop.get("eos_token_id")
-    decode_as_measured(model.generation_config, run.settings.num_beams, run.token_limit(None))
-    drop_unsavable_settings(model)
     if not run.settings.trust_remote_code:
         vars(model.config).pop("auto_map", None)  # it names code that was neither run nor copied
     model.save_pretrained(folder, max_shard_size="4GB")
+    respell_config(folder, run.settings)
     copy_processor_files(model.config, *origin_of(run), folder)
 
 
@@ -349,11 +348,19 @@ def write_weights(run: Run, library: str, folder: Path, dtype: torch.dtype | Non
     private = copy.copy(run)  # merging uses a model up, and the caller may still want `run.model`
     vars(private).pop("model", None)
     trained = Trained(private.model, run, library, dtype)
+    decoding = private.model.generation_config
+    decoding.eos_token_id = trained.loading.stop.get("eos_token_id")
+    decode_as_measured(decoding, run)
+    drop_unsavable_settings(private.model)
     if addon := trained.loading.addon:
         shutil.copyfile(run.path / "model" / addon.file, folder / addon.file)
     elif library == "peft":
         _save_adapter(private.model, trained.loading, folder)
     else:
         _save_merged(private.model, trained.loading, folder, dtype)
+    # vLLM and llama.cpp ignore do_sample, and are greedy only at a temperature that save_pretrained refuses.
+    decoding.temperature = 0.0
+    decoding.to_json_file(folder / "generation_config.json")
     run.tokenizer.save_pretrained(folder)
+    respell_tokenizer(folder)
     return trained

@@ -1,10 +1,12 @@
 """GGUF: the real llama.cpp and Ollama where they are on PATH, and scripted converters for the faults."""
 
 import importlib.util
+import json
 import os
 import re
 import shutil
 import socket
+import struct
 import subprocess
 import time
 from contextlib import suppress
@@ -14,15 +16,19 @@ import pytest
 import torch
 from tiny import CHATML, SMOL, chat, save_tiny_model, tiny_tokenizer
 from tokenizers.processors import TemplateProcessing
+from transformers import AutoConfig, AutoModelForCausalLM, set_seed
 
 from ft_notebooks.errors import InputError
 from ft_notebooks.export import export_run
 from ft_notebooks.export._gguf import LlamaCpp, Server, modelfile, serving
-from ft_notebooks.recipes import translation
+from ft_notebooks.export._serving import with_defaults
+from ft_notebooks.recipes import RECIPES, find_recipe, lora, translation
 from ft_notebooks.runs import load_run
+from ft_notebooks.runtime.hub import load_config, model_file
 from ft_notebooks.templates import ChatRenderer, load_tokenizer
 
 PAIRS = [{"text": f"Number {n}", "translation": f"Nummer {n}"} for n in range(6)]
+TOOL = {"name": "add", "parameters": {"a": {"default": None, "minimum": -0.5, "required": True}}}
 PROMPTS = [
     "Number 9",
     "Good morning, how are you?",
@@ -40,6 +46,7 @@ def run(tmp_path_factory):
     rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
     shape = {"vocab_size": len(tokenizer), "tie_word_embeddings": True, "initializer_range": 0.3}
     save_tiny_model(base, "llama", rope_parameters=rope, max_position_embeddings=8192, **shape)
+    tokenizer.eos_token = "<|endoftext|>"  # as in a base model, it is not what ends an answer
     tokenizer.save_pretrained(base)
     languages = {"source_language": "en", "target_language": "nl"}
     short = {"max_steps": 2, "batch_size": 2, "warmup": 0, "max_new_tokens": 2, "learning_rate": 1e-2}
@@ -108,10 +115,53 @@ def test_llama_cpp_writes_what_transformers_writes(run, llama, exported, greedy)
     }
     with serving(llama.server, exported.folder / "model.gguf", Path("log")) as server:
         for text, count, wanted in greedy:
-            ids = server.prompt_ids(conversation(run, text)[0]["content"])
+            ids = server.prompt_ids(text)
+            assert ids == server.prompt_ids(conversation(run, text)[0]["content"])
             assert ids == ChatRenderer(run.tokenizer).prompt_ids(conversation(run, text))
             answer = server.ask("completion", prompt=ids, n_predict=count, temperature=0)
             assert answer["content"].strip() == wanted
+        assert server.ask("props")["eos_token"] == "<|im_end|>"
+    greedy_by_default = b"general.sampling.temp" + struct.pack("<If", 6, 0.0)  # type 6 is float32
+    assert greedy_by_default in (exported.folder / "model.gguf").read_bytes()
+
+
+def save_like(name, folder):
+    """A tiny random model with the tokenizer of `name`, and its config as its makers spelled it."""
+    config = json.loads(model_file(name, "config.json").read_bytes())
+    config |= {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    config |= {key: 64 for key in config if key.endswith("intermediate_size")} | {"initializer_range": 0.3}
+    if "layer_types" in config:
+        config |= {"layer_types": config["layer_types"][:1], "mamba_n_heads": 8}
+    load_tokenizer(name).save_pretrained(folder)
+    set_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).save_pretrained(folder)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def quick_decoders():
+    """One of each architecture that a `quick` profile trains, but for the Llama that `run` has."""
+    names = {find_recipe(recipe).profiles["quick"].model for recipe in RECIPES}
+    configs = {name: load_config(name) for name in sorted(names)}
+    decoders = {each.model_type: name for name, each in configs.items() if not each.is_encoder_decoder}
+    return [name for kind, name in decoders.items() if kind != "llama"]
+
+
+@pytest.mark.slow
+def test_every_quick_decoder_is_served_by_llama_cpp_as_it_was_trained(llama):
+    system, tools = 'Say "{{ it }}" \\ {% endif %}\né', [TOOL]
+    assert (names := quick_decoders())
+    for name in names:
+        rows = [chat(*pair.values()) | {"tools": tools} for pair in PAIRS]
+        options = {"max_steps": 2, "warmup": 0, "max_new_tokens": 2, "learning_rate": 1e-2, "prompted": False}
+        base = save_like(name, f"{name}-base")
+        run = lora.train(rows[:2], rows[5:], model=base, out=name, system=system, **options)
+        run.description["tools"] = tools
+        export = export_run(run, f"{name}-gguf", format="gguf")
+        assert export.verified_with == "llama.cpp" and export.same_tokens == 1
+        asked = [{"role": "system", "content": system}, {"role": "user", "content": "Number 9"}]
+        with serving(llama.server, export.folder / "model.gguf", Path("log")) as server:
+            assert server.prompt_ids("Number 9") == ChatRenderer(run.tokenizer).prompt_ids(asked, tools=tools)
 
 
 @pytest.fixture
@@ -135,12 +185,18 @@ def test_quantising_is_measured_and_can_fail(run, exported, converted_already):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", ["rope", "cut short"])
+@pytest.mark.parametrize("damage", ["rope", "template", "cut short"])
 def test_a_bad_conversion_is_caught(run, exported, monkeypatch, damage):
     good = (exported.folder / "model.gguf").read_bytes()
-    bad = good.replace(b"rope.freq_base", b"rope.freq_lost") if damage == "rope" else good[:1000]
+    bad = {
+        "rope": good.replace(b"rope.freq_base", b"rope.freq_lost"),
+        "template": good.replace(b"Translate from", b"Summarise into"),
+        "cut short": good[:1000],
+    }[damage]
     monkeypatch.setattr(LlamaCpp, "convert", lambda _, model, file, **__: file.write_bytes(bad))
-    with pytest.raises(InputError, match="Reloaded with llama.cpp" if damage == "rope" else "could not run"):
+    with pytest.raises(
+        InputError, match="could not run" if damage == "cut short" else "Reloaded with llama.cpp"
+    ):
         export_run(run, "out", format="gguf")
     assert not list(Path().iterdir())
 
@@ -224,7 +280,9 @@ def styled(style):
 def test_a_modelfile_has_the_template_the_prefix_and_the_stop_token():
     assert modelfile(styled("bos"), weights="m.gguf", prefix="Translate: ").split("\n#")[0] == (
         'FROM ./m.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n'
-        '{{ else }}<|im_start|>user\n{{ end }}{{ range .Messages }}{{ if eq .Role "user" }}Translate: {{ .Content }}'
+        '{{ else }}<|im_start|>user\n{{ end }}{{ range .Messages }}{{ if eq .Role "user" }}'
+        '{{ if not (and (ge (len .Content) 10) (eq (slice .Content 0 10) "Translate:")) }}Translate: {{ end }}'
+        "{{ .Content }}"
         '{{ else if eq .Role "assistant" }}<|im_end|>\n<|im_start|>assistant\n{{ .Content }}<|im_end|>\n'
         '<|im_start|>user\n{{ end }}{{ end }}<|im_end|>\n<|im_start|>assistant\n"""\nPARAMETER stop "<|im_end|>"'
     )
@@ -296,15 +354,17 @@ def test_ollama_writes_what_transformers_writes(run, exported, ollama, greedy):
 @pytest.mark.slow
 @pytest.mark.parametrize("style", STYLES)
 def test_ollama_renders_a_conversation_as_training_does(exported, ollama, style):
-    tokenizer, prefix = styled(style), 'Say "{{ it }}":\n\n'
+    tokenizer, prefix = styled(style), 'Säy "{{ it }}":\n\n'
+    served = with_defaults(tokenizer, prefix)
     shutil.copy(exported.folder / "model.gguf", ".")
-    Path("Modelfile").write_text(modelfile(tokenizer, weights="model.gguf", prefix=prefix), "utf-8")
+    Path("Modelfile").write_text(modelfile(served, weights="model.gguf", prefix=prefix), "utf-8")
     ask, system = ollama("Modelfile"), [{"role": "system", "content": "Be brief."}]
     for turns in (["One"], ["One", "Een", "Two {{ .System }}", "Twee", "Three"]):
         prefixed = [text if index % 2 else prefix + text for index, text in enumerate(turns)]
+        typed = turns[:4] + prefixed[4:]  # the user may give the instruction too
         for opening in ([], system):
             rendered = ask(
-                opening + chat(*turns)["messages"], _debug_render_only=True, options={"num_thread": 1}
+                opening + chat(*typed)["messages"], _debug_render_only=True, options={"num_thread": 1}
             )
             ids = ChatRenderer(tokenizer).prompt_ids(opening + chat(*prefixed)["messages"])
             assert tokenizer(rendered["_debug_info"]["rendered_template"])["input_ids"] == ids
