@@ -209,6 +209,19 @@ class LlamaCpp:
                 f"llama-quantize could not make {kind}. Choose another type.\n{_last_words(output)}"
             )
 
+# %% ../../nbs/api/export/gguf.ipynb #e909b0db
+_OWN_DEFAULTS = "{%- set date_string = undefined %}{% if enable_thinking %}{% set enable_thinking = undefined %}{% endif %}\n"
+
+
+def _ask_and_stop_as_trained(tokenizer: PreTrainedTokenizerBase, merged: Path) -> None:
+    stop = ChatRenderer(tokenizer).stop_tokens[0]
+    if stop in tokenizer.get_added_vocab():
+        with editing(merged / "tokenizer_config.json") as config:
+            config["eos_token"] = stop
+    file = merged / "chat_template.jinja"
+    if re.search("date_string|enable_thinking", template := file.read_text("utf-8")):
+        file.write_text(_OWN_DEFAULTS + template, "utf-8")
+
 # %% ../../nbs/api/export/gguf.ipynb #bca6e1c8
 GGUF_FILE = "model.gguf"
 _OLLAMA_CONTEXT = 4096
@@ -224,11 +237,7 @@ def write_gguf(
     context = length if length > _OLLAMA_CONTEXT else None
     text = modelfile(run.tokenizer, weights=GGUF_FILE, prefix=prefix, context=context)
     (folder / "Modelfile").write_text(text, encoding="utf-8", newline="\n")
-    stop = ChatRenderer(run.tokenizer).stop_tokens[0]
-    if stop in run.tokenizer.get_added_vocab():
-        with editing(merged / "tokenizer_config.json") as config:
-            config["eos_token"] = stop
-
+    _ask_and_stop_as_trained(run.tokenizer, merged)
     file = merged.with_name(GGUF_FILE) if quantize else folder / GGUF_FILE
     try:
         llama.convert(merged, file, precision=precision, name=run.path.name)

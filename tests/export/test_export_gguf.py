@@ -46,6 +46,11 @@ def run(tmp_path_factory):
     rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
     shape = {"vocab_size": len(tokenizer), "tie_word_embeddings": True, "initializer_range": 0.3}
     save_tiny_model(base, "llama", rope_parameters=rope, max_position_embeddings=8192, **shape)
+    # llama.cpp defines both of these, and training does not.
+    dated = (
+        "{{ date_string if date_string is defined else 'No date' }}{{ 'Think' if enable_thinking else '' }}"
+    )
+    tokenizer.chat_template = dated + tokenizer.chat_template
     tokenizer.eos_token = "<|endoftext|>"  # as in a base model, it is not what ends an answer
     tokenizer.save_pretrained(base)
     languages = {"source_language": "en", "target_language": "nl"}

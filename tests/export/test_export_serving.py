@@ -64,15 +64,15 @@ def test_an_export_is_served_as_the_run_was_measured(run, format):
     decoding = read("out/generation_config.json")
     vllm_reads = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
     assert [decoding.get(name) for name in vllm_reads] == [0, None, None, None, 1, 700]
-    assert len({path.stat().st_mode for path in Path("out").iterdir()}) == 1
     card = Path("out/README.md").read_text("utf-8")
     if format == "adapter":
         assert "--max-lora-rank 32 --lora-modules my-model=. --tokenizer . --generation-config ." in card
-        return
-    assert "vllm serve .\n" in card
-    served = pipeline("text-generation", "out", clean_up_tokenization_spaces=False)
-    answer = served(chat("Number 9")["messages"], max_new_tokens=6)[0]["generated_text"][-1]["content"]
-    assert answer.strip() == run.generate("Number 9", max_new_tokens=6).strip()
+    else:
+        assert "vllm serve .\n" in card
+        served = pipeline("text-generation", "out", clean_up_tokenization_spaces=False)
+        answer = served(chat("Number 9")["messages"], max_new_tokens=6)[0]["generated_text"][-1]["content"]
+        assert answer.strip() == run.generate("Number 9", max_new_tokens=6).strip()
+    assert len({path.stat().st_mode for path in Path("out").iterdir()}) == 1
 
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
