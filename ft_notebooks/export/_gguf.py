@@ -210,7 +210,10 @@ class LlamaCpp:
             )
 
 # %% ../../nbs/api/export/gguf.ipynb #e909b0db
-_OWN_DEFAULTS = "{%- set date_string = undefined %}{% if enable_thinking %}{% set enable_thinking = undefined %}{% endif %}\n"
+_OWN_DEFAULTS = (
+    "{%- set date_string = undefined %}"
+    "{% if enable_thinking %}{% set enable_thinking = undefined %}{% endif %}\n"
+)
 
 
 def _ask_and_stop_as_trained(tokenizer: PreTrainedTokenizerBase, merged: Path) -> None:
