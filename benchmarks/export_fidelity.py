@@ -32,7 +32,7 @@ def answers(run: Run, export: Export) -> list[str]:
     limit = run.settings.max_new_tokens
     if export.format == "merged":
         return [
-            each.text
+            each.text.strip()
             for each in generate(load_model(export.folder), run.tokenizer, prompts, max_new_tokens=limit)
         ]
     with serving(str(LlamaCpp().server), export.folder / "model.gguf", export.folder / "log") as server:
@@ -49,7 +49,7 @@ def measure(run: Run, options: dict[str, Any], folder: Path) -> str:
     except InputError as error:
         return str(error)
     size = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
-    trained = [each["output"] for each in run.report["samples"]["after"]]
+    trained = [each["output"].strip() for each in run.report["samples"]["after"]]
     same = sum(ours == theirs for ours, theirs in zip(answers(run, export), trained, strict=True))
     return (
         f"{size:,.0f} MB, difference {export.difference:.4%}, training change {export.training_change or 0:.1%}, "
