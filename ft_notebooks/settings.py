@@ -428,7 +428,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _Yaml)),
 }
 
-
+# %% ../nbs/api/settings.ipynb #f07b3044
 def _read_config(path: str) -> dict[str, object]:
     """The settings in a file, by their names in Python."""
     file = Path(path).expanduser()

@@ -103,9 +103,9 @@ Block = str | Table | TokenView
 def _text_table(table: Table) -> str:
     header, *body = table = [[printable(cell) for cell in line] for line in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    if sum(widths) + 2 * len(widths) > 120 or any("\n" in cell for line in body for cell in line):
+    if sum(widths) + 2 * len(widths) > 140 or any("\n" in cell for line in body for cell in line):
         records = (
-            [f"{name + ':':<11}{cell}" for name, cell in zip(header, line, strict=True)] for line in body
+            [f"{name + ':':<10} {cell}" for name, cell in zip(header, line, strict=True)] for line in body
         )
         wrap = textwrap.TextWrapper(100, subsequent_indent=" " * 11).fill
         return "\n\n".join("\n".join(map(wrap, record)) for record in records)

@@ -314,8 +314,8 @@ def _read_files(files: list[DataFile], options: DataOptions) -> Records:
 # %% ../../nbs/api/data/sources.ipynb #e311975e
 def sole_file(source: object, options: DataOptions) -> DataFile | None:
     """The file that `source` stands for, if that is just one."""
-    first, *others = _parts(source, options) or [None]
-    return first if isinstance(first, DataFile) and not others else None
+    parts = _parts(source, options)
+    return parts[0] if len(parts) == 1 and isinstance(parts[0], DataFile) else None
 
 
 def open_sources(source: Any, options: DataOptions) -> Iterator[Records]:

@@ -136,7 +136,8 @@ def split_positions(
         if len(positions) <= room:
             held += positions
             room -= len(positions)
-    held = sorted(held or min(candidates, key=len))
+    smallest = min(candidates, key=len)
+    held = sorted(held or smallest)
     if len(held) != wanted:
         why = (
             "an earlier run trained on the others" if spent else "rows of one question or group stay together"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from io import BytesIO, StringIO
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypeAlias
 
@@ -75,7 +75,8 @@ def _headings(header: tuple[str, ...], width: int) -> dict[str, str]:
 def _columns(record: Record) -> dict[str, object]:
     if isinstance(row := record.value, TableRow):
         names = _headings(row.table.header, len(row.stored))
-        return dict(zip_longest(names, row.stored, fillvalue="" if row.table.separator else None))
+        missing = ["" if row.table.separator else None] * (len(names) - len(row.stored))
+        return dict(zip(names, [*row.stored, *missing], strict=True))
     return row if isinstance(row, dict) else {"unread": row.text if isinstance(row, BadRow) else row}
 
 # %% ../../nbs/api/data/writing.ipynb #116d8eaa
@@ -194,7 +195,7 @@ def _array(values: list[object], kind: pa.DataType | None = None) -> pa.Array:
 
 
 def _typed_batches(output: Output, rows: Rows) -> Iterator[pa.RecordBatch]:
-    kinds, mixed = dict.fromkeys(output.headings, pa.null()), set()
+    kinds, mixed = dict.fromkeys(output.headings, pa.null()), set[str]()
     for batch in _batches(output, rows):
         for name in batch.keys() - mixed:
             try:

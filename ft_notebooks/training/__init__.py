@@ -181,7 +181,7 @@ def _repeat_few_rows(args: TrainingArguments, settings: Settings, examples: int,
     epochs = min(settings.min_steps / math.ceil(examples / args.train_batch_size), 10 if validates else 3)
     if longer := args.max_steps <= 0 and round(epochs) > args.num_train_epochs:
         args.num_train_epochs = round(epochs)
-    return longer
+    return bool(longer)
 
 
 def _shorten_warmup(args: TrainingArguments, steps: int) -> None:

@@ -29,6 +29,7 @@ def test_train_then_move_evaluate_and_generate(recipe, tiny_llama, jsonl, capsys
     rows = [{"Vraag": f"Ящик {number}?", "Antwoord": f"Caisse {number}."} for number in range(12)]
     train, held_out = str(jsonl(rows[:6], "дані 1.jsonl")), str(jsonl(rows[6:], "held.jsonl"))
     data = ["--data", train, "--eval-data", held_out, "--columns", "source=Vraag", "target=Antwoord"]
+    data += ["--source-language", "uk", "--target-language", "fr"]
     assert main(["train", recipe, "--model", tiny_llama, "--out", "my run", *data, *SHORT]) == 0
     assert "zero-shot" in capsys.readouterr().out
 

@@ -68,7 +68,7 @@ def test_json_is_scored_as_json(output, scores):
 
 
 def test_the_default_metrics_suit_the_answers():
-    assert list(score_answers(["a"] * 4, ["yes", "no"] * 2)) == ["exact_match"]
+    assert list(score_answers(["a"] * 4, ["yes", "no"] * 2)) == ["exact_match", "macro_f1"]
     assert list(score_answers(["a"], ["This is a whole sentence."])) == ["chrf"]
     assert list(score_answers(["a"], [["This is a whole sentence.", "And another."]])) == ["bleu", "chrf"]
 

@@ -39,7 +39,7 @@ def test_few_rows_are_repeated_within_a_bound(tiny_llama, rows, batch, epochs, v
 
 
 def test_training_ends_when_validation_stops_improving_and_says_why(learner):
-    rows = [chat(f"Row {n}", "".join(random.Random(n).choices("qwxyz#@", k=6))) for n in range(40)]
+    rows = [chat(f"Row {n}", "".join(random.Random(n).choices("qwxyz#@", k=6))) for n in range(45)]
     run = ft.train(rows, recipe="full", model=learner, learning_rate=1e-2, batch_size=4, prompted=False)
     assert run.report["train"]["best_step"] < run.report["train"]["steps"] < 90
     assert "overfitting" in run.report["advice"][0]

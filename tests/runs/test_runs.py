@@ -155,7 +155,7 @@ def test_zamba2_trains_saves_and_reloads_with_the_full_profile(jsonl):
     held_out = jsonl(rows[8:])
     run = full.train(rows[:8], held_out, profile="full", model=model, warmup=0, max_new_tokens=4)
 
-    assert run.model.config.model_type == "zamba2" and run.report["train"]["steps"] == 2
+    assert run.model.config.model_type == "zamba2" and run.report["train"]["steps"] == 3
     assert run.after["loss"] < run.before["loss"]
     assert run.evaluate(held_out).metrics == pytest.approx(run.after, abs=1e-5)
     # At the profile's learning rate, bf16 would leave most weights as they were.

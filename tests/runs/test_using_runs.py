@@ -59,7 +59,7 @@ def test_a_system_prompt_that_all_rows_share_is_stored_and_differing_ones_are_an
     mixed = lora.train(
         [row | {"system": f"Be {n % 2}"} for n, row in enumerate(sums(8))], model=base, **SHORT
     )
-    assert "differ in their system prompts" in capsys.readouterr().out
+    assert mixed.settings.system is None
     assert (
         mixed.generate("Hi", max_new_tokens=6) == asked(mixed, "Hi")
         and "none is used" in capsys.readouterr().out

@@ -384,11 +384,13 @@ def test_a_trainer_refuses_checkpoints_that_are_not_its_own(bases, unbroken):
     assert contents(".") == before
 
 
-def test_a_changed_setting_gets_a_new_folder_and_a_warning_about_the_used_model(bases, capsys):
+def test_a_changed_setting_gets_a_new_folder_which_refuses_the_used_model(bases):
     settings = full.PROFILES["quick"].replace(**options("full", bases, max_steps=1))
-    data, model, folders = prepare_data(settings), full.load_base(settings), set()
-    for each, warned in [(settings, False), (settings, False), (settings.replace(learning_rate=1e-3), True)]:
-        folders.add(folder := open_run_folder("full", each, data))
-        assert fit(make_trainer(model, data, each, folder)).steps == 1
-        assert ("has already been trained" in capsys.readouterr().out) == warned
-    assert len(folders) == 2
+    data, model = prepare_data(settings), full.load_base(settings)
+    for _ in range(2):
+        folder = open_run_folder("full", settings, data)
+        assert fit(make_trainer(model, data, settings, folder)).steps == 1
+    other = open_run_folder("full", bolder := settings.replace(learning_rate=1e-3), data)
+    assert other != folder
+    with pytest.raises(InputError, match="has already been trained"):
+        fit(make_trainer(model, data, bolder, other))

@@ -83,7 +83,7 @@ def test_patience_without_validation_rows_is_refused(tiny_llama):
         lora.train(sums(8), model=tiny_llama, patience=2, **QUIET)
 
 
-def test_a_quick_run_covers_your_own_data_once_and_says_how_long(tiny_llama, capsys):
-    run = lora.train(sums(50), model=tiny_llama, held_out=2, **QUIET)
+def test_a_quick_run_repeats_your_few_rows_and_says_how_long(tiny_llama, capsys):
+    run = lora.train(sums(18), model=tiny_llama, held_out=2, **QUIET)
     assert run.report["train"]["steps"] == 6 and run.settings.task is None
     assert "the remaining steps will take" in capsys.readouterr().out

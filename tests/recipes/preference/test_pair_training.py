@@ -21,6 +21,7 @@ from trl import DPOConfig
 from ft_notebooks._internals.trainers import EncodedDPOTrainer
 from ft_notebooks.batching import Collator
 from ft_notebooks.errors import InputError
+from ft_notebooks.evaluation.verdicts import paired_interval
 from ft_notebooks.export import export_run
 from ft_notebooks.models import load_model
 from ft_notebooks.planning import plan
@@ -177,16 +178,16 @@ def test_the_report_reloads_and_exports(tiny_llama, changes):
     )
     assert (run.after["preference_accuracy"], run.after["longer_answer_accuracy"]) == (1, 2 / 3)
     assert ("fell" if gains[0] < 0 else "rose") in run.report["notes"]["chosen_log_prob"]
-    assert (
-        "Choosing the longer answer gets 0.667" in str(run) and "preference_accuracy" in run.report["verdict"]
-    )
+    assert "longer answer baseline: preference_accuracy is 1.000 against 0.667" in run.report["verdict"]
     assert load_run("run").evaluate(PREFERRED[10:]).metrics == pytest.approx(run.after, abs=1e-3)
     assert not [path for path in Path("run/model").iterdir() if path.is_dir() or "reference" in path.name]
     assert export_run(run, "merged").folder.is_dir()
 
 
 def test_three_right_of_three_are_not_certainty(tiny_llama):
-    low, high = train(tiny_llama).report["intervals"]["preference_accuracy"]
+    run = train(tiny_llama)
+    chance, right = (run.evaluation(stage).tallies["preference_accuracy"] for stage in ("before", "after"))
+    low, high = paired_interval("preference_accuracy", chance, right)
     assert (low, high) == pytest.approx((0.4385 - 0.5, 0.5), abs=1e-3)  # Wilson's
 
 

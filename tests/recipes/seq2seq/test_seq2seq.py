@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -123,7 +124,7 @@ def test_each_architecture_learns_generates_and_reloads(models, name):
 
     adapter = json.loads(Path("run/model/adapter_config.json").read_text(encoding="utf-8"))
     assert set(adapter["target_modules"]) == ARCHITECTURES[name][2]
-    assert set(run.after) == {"loss", "stop_rate", "rouge_l", "exact_match"}
+    assert set(run.after) == {"loss", "stop_rate", "rouge_l", "exact_match", "macro_f1"}
     assert run.after["loss"] < run.before["loss"] - 0.1
     reloaded = load_run("run")
     assert reloaded.evaluate(held_out).metrics == pytest.approx(run.after, abs=1e-5)
@@ -158,7 +159,7 @@ def test_the_gpu_profiles_read_the_public_format(models, jsonl, profile):
     run = seq2seq.train(*files, profile=profile, model=models["t5gemma"], **SMALL)
 
     assert {"span_precision", "span_recall", "span_f1", "false_alarm_rate", "rouge_l"} < set(run.after)
-    assert "span_f1" in run.report["notes"]["keyword baseline"]
+    assert "span_f1" in run.baselines["keywords"]
     assert run.report["samples"]["after"][0]["prompt"] == "part 6 buy tea now subscribe"
     assert len(find_sponsors(run.model, run.tokenizer, "one short line", max_length=80).windows) == 1
 
@@ -177,10 +178,10 @@ def test_the_gpu_profiles_read_the_public_format(models, jsonl, profile):
 )
 def test_only_sponsor_data_gets_an_instruction_unasked(models, rows, changes, source):
     data = seq2seq.prepare_data(
-        configured(models["t5"], data=rows, eval_data=rows, max_target_length=256, **changes)
+        configured(models["t5"], data=rows[:1], eval_data=rows[1:], max_target_length=256, **changes)
     )
     assert data.tokenizer.decode(data.train[0]["input_ids"]) == source
-    assert data.held_out[0]["input_ids"] == data.train[0]["input_ids"]
+    assert data.tokenizer.decode(data.held_out[0]["input_ids"]) == source.replace(" 0", " 1")
     assert data.prompt_prefix == "".join(source.rpartition("\n\n")[:2])
 
 
@@ -228,9 +229,10 @@ def test_t5_gets_fp32_where_other_models_would_get_fp16(models, monkeypatch, nam
         seq2seq.load_base(settings.replace(precision="fp16"))
 
 
-def trained(settings, folder="run"):
+def trained(settings, folder="run", validate_on_held_out=False):
     set_seed(0)
     data = seq2seq.prepare_data(settings)
+    data = replace(data, validation=data.held_out) if validate_on_held_out else data
     trainer = seq2seq.make_trainer(
         seq2seq.add_adapters(seq2seq.load_base(settings), settings), data, settings, folder
     )
@@ -238,14 +240,14 @@ def trained(settings, folder="run"):
 
 
 def test_the_best_epoch_is_kept_when_the_last_is_worse(models):
-    # The held-out rows contradict the training rows, so more training makes them worse.
+    # The validation rows contradict the training rows, so more training makes them worse.
     rows = [{"source": f"getal {n}", "target": "ja " * 9} for n in range(8)]
     contrary = [{"source": f"getal {n}", "target": "xqz" * 9} for n in range(8, 11)]
     settings = configured(
         models["t5"], data=rows, eval_data=contrary, epochs=4, batch_size=4, learning_rate=2e-2
     )
     for _ in range(2):  # the second time, the finished run is only loaded
-        trainer, data, history = trained(settings)
+        trainer, data, history = trained(settings, validate_on_held_out=True)
         losses = {
             each["step"]: each["eval_loss"] for each in trainer.state.log_history if "eval_loss" in each
         }
@@ -299,7 +301,7 @@ def test_saving_memory_does_not_change_what_is_learned(models, name):
 @pytest.mark.parametrize(
     ("rows", "share", "aside"), [(100, 0.1, 10), (2500, 0.1, 200), (100, 0, 0), (3, 0.1, 0)]
 )
-def test_the_epoch_is_chosen_on_rows_neither_trained_on_nor_reported(models, capsys, rows, share, aside):
+def test_the_epoch_is_chosen_on_rows_neither_trained_on_nor_reported(models, rows, share, aside):
     settings = configured(models["t5"], data=pairs(range(100, 100 + rows)), validation=share, max_eval_rows=4)
     data = seq2seq.prepare_data(settings)
     trainer = seq2seq.make_trainer(
@@ -311,7 +313,7 @@ def test_the_epoch_is_chosen_on_rows_neither_trained_on_nor_reported(models, cap
     )
     assert len(train) == len(data.train_rows) == rows - aside and not train & choosing
     assert len(choosing - reported) == aside
-    assert ("flatters" in capsys.readouterr().out) == (not aside)
+    assert trainer.args.load_best_model_at_end == (trainer.args.eval_strategy != "no") == bool(aside)
 
 
 def test_the_command_line_on_three_rows(models, jsonl, capsys):
@@ -327,7 +329,7 @@ def test_the_command_line_on_three_rows(models, jsonl, capsys):
                 "--data",
                 rows,
                 "--eval-data",
-                rows,
+                str(jsonl(pairs(range(3, 6)), "held.jsonl")),
                 *flags.split(),
             ]
         )
