@@ -974,6 +974,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'ft_notebooks/preparation.py'),
                                           'ft_notebooks.preparation._trained_before': ( 'api/preparation.html#_trained_before',
                                                                                         'ft_notebooks/preparation.py'),
+                                          'ft_notebooks.preparation._without_overlap': ( 'api/preparation.html#_without_overlap',
+                                                                                         'ft_notebooks/preparation.py'),
                                           'ft_notebooks.preparation.announced': ( 'api/preparation.html#announced',
                                                                                   'ft_notebooks/preparation.py'),
                                           'ft_notebooks.preparation.assemble': ( 'api/preparation.html#assemble',

@@ -93,18 +93,17 @@ def fields_of(value: Json, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[s
 
 # %% ../nbs/api/metrics.ipynb #57fcdc06
 _MARKED = re.compile(
-    r"(?:####|(?i:\banswer\**(?: is\b:?|:))|\\boxed\{|<answer>)\s*([^\n]{1,80}?)\s*(?:</answer>)?[\s$.\\\])]*\Z"
+    r"\\boxed\{((?:[^{}]|\{[^{}]*\})+)\}[^{}\n]*[\s$\\\]]*\Z"
+    r"|(?:####|(?i:\banswer\**(?: is\b:?|:))|<answer>)\s*([^\n]{1,80}?)\s*(?:</answer>)?\s*\Z"
 )
-_NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
+_NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?"
 
 
 def _final(text: str) -> str:
     """The result that `text` ends in, in a form fit for comparing."""
     result = (re.findall(_NUMBER, text) or [text])[-1]
     while marked := _MARKED.search(text[-200:]):  # as in "The answer is \boxed{7}"
-        result = text = marked[1]
-    if result.count("}") > result.count("{"):
-        result = result.removesuffix("}")
+        result = text = marked[1] or marked[2]
     result = "".join(result.casefold().split()).strip("*$.()")
     if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?|-?\d+\.\d+", result):
         result = re.sub(r"\.0*$|(\.\d*?)0+$", r"\1", result.replace(",", ""))
@@ -170,7 +169,9 @@ def is_right(sample: Sample) -> bool:
 
 def has_right_result(sample: Sample) -> bool:
     """Whether the output ends in the result of one of the right answers."""
-    return _final(sample["output"]) in map(_final, references_of(sample))
+    written = _final(sample["output"])
+    bare = re.sub(r"(?<=\d)[^\W\d]{2,}$", "", written)  # "33 jars" will do where 33 is wanted
+    return any(_final(text) in (written, bare) for text in references_of(sample))
 
 # %% ../nbs/api/metrics.ipynb #c1f7b5d3
 Tally: TypeAlias = dict[str, list[float]]  # for each group of rows, its counts

@@ -161,11 +161,11 @@ def _read_again(folder: Path) -> frozenset[str]:
     values = {each.name: stored["settings"].get(each.name, each.default) for each in fields(DataOptions)}
     if languages := stored["languages"]:
         values["source_language"], values["target_language"] = languages
-    sources = stored["settings"]["data"]
-    sources = [
-        SAMPLES / each if (SAMPLES / each).is_file() else each
-        for each in ([sources] if isinstance(sources, str) else sources)
-    ]
+    names = stored["settings"]["data"]
+    names = [names] if isinstance(names, str) else names
+    sources = [Path(name) if Path(name).exists() else SAMPLES / name for name in names]  # never the Hub
+    if not all(path.exists() for path in sources):
+        raise FileNotFoundError
     report = json.loads((folder / "report.json").read_bytes())
     rows = read_data(sources, DataOptions(**values)).rows
     rows = rows.take(min(len(rows), report["data"]["rows_read"]))  # any others were added since
@@ -225,19 +225,26 @@ def _split(
         log.info(
             f"No held-out data was given, so {len(held):,} of the rows are set aside (seed {settings.seed})."
         )
-    if kept and settings.strict_split and (apart or settings.group_by):
-        overlap = overlapping(report.rows.select(kept), (apart or report).rows.select(held))
-        if len(overlap) == len(kept):
-            raise InputError(
-                "Every training row overlaps the held-out rows. Leave eval_data (--eval-data) out, and some "
-                "are set aside."
-            )
-        if overlap:
-            counts = f"{len(overlap):,} of the {len(kept):,} training rows overlap the held-out set, and are left out."
-            log.warning("\n".join([counts, *summarize(list(overlap.values()))]))
-        report.findings.extend(overlap.values())
-        kept = [position for number, position in enumerate(kept) if number not in overlap]
+    if kept and (apart or settings.group_by):
+        kept = _without_overlap(report, kept, (apart or report).rows.select(held), settings.strict_split)
     return kept, held
+
+# %% ../nbs/api/preparation.ipynb #9575234c
+def _without_overlap(report: DataReport, kept: list[int], held_out: Dataset, strict: bool) -> list[int]:
+    if not (overlap := overlapping(report.rows.select(kept), held_out)):
+        return kept
+    counts = f"{len(overlap):,} of the {len(kept):,} training rows overlap the held-out set"
+    if not strict:
+        log.warning(f"{counts}. With strict_split off they are kept, and flatter the scores.")
+        return kept
+    if len(overlap) == len(kept):
+        raise InputError(
+            "Every training row overlaps the held-out rows. Leave eval_data (--eval-data) out, and some "
+            "are set aside."
+        )
+    log.warning("\n".join([f"{counts}, and are left out.", *summarize(list(overlap.values()))]))
+    report.findings.extend(overlap.values())
+    return [position for number, position in enumerate(kept) if number not in overlap]
 
 
 def _subset(report: DataReport, positions: list[int]) -> tuple[Dataset, Dataset]:

@@ -132,7 +132,7 @@ def _code_of(value: object, depth: int = 8) -> object:
 
 def _is_installed(function: FunctionType) -> bool:
     """A library's code changes with its releases, which is no reason to refuse a run."""
-    return function.__module__.startswith("ft_notebooks") or "-packages" in function.__code__.co_filename
+    return str(function.__module__).startswith("ft_notebooks") or "-packages" in function.__code__.co_filename
 
 
 def code_fingerprint(*steps: object) -> dict[str, str]:

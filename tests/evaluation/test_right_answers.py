@@ -88,7 +88,7 @@ def test_a_worked_answer_is_scored_by_its_result():
     outputs = [
         reference.replace("# 1200", "# 1201"),
         "#### 1,200",
-        "I make that 1200 jars.",
+        "The answer is 1200 jars.",
         "1200 and 3\n#### 3",
     ]
     assert [score_answers([each], [reference])["final_answer"] for each in outputs] == [0, 1, 1, 0]

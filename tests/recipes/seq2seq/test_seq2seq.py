@@ -317,7 +317,7 @@ def test_the_epoch_is_chosen_on_rows_neither_trained_on_nor_reported(models, row
 
 
 def test_the_command_line_on_three_rows(models, jsonl, capsys):
-    rows = str(jsonl(pairs(range(3))))
+    rows, held_out = str(jsonl(pairs(range(3)))), str(jsonl(pairs(range(3, 6)), "held.jsonl"))
     flags = "--out run --max-steps 3 --batch-size 2 --max-length 32 --save-steps 1 --max-eval-rows 4 --max-new-tokens 8"
     assert (
         main(
@@ -329,7 +329,7 @@ def test_the_command_line_on_three_rows(models, jsonl, capsys):
                 "--data",
                 rows,
                 "--eval-data",
-                str(jsonl(pairs(range(3, 6)), "held.jsonl")),
+                held_out,
                 *flags.split(),
             ]
         )
@@ -338,7 +338,7 @@ def test_the_command_line_on_three_rows(models, jsonl, capsys):
     report = json.loads(Path("run/report.json").read_text(encoding="utf-8"))
     assert report["train"]["steps"] == 3 and Path("run/checkpoint-3").is_dir()
     capsys.readouterr()
-    assert main(["evaluate", "run", "--eval-data", rows, "--json"]) == 0
+    assert main(["evaluate", "run", "--eval-data", held_out, "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == pytest.approx(report["after"], abs=1e-5)
 
 
