@@ -242,6 +242,7 @@ _FOR_OTHER_DATA = {
     "max_new_tokens": _NO_LIMIT,
     "held_out": 0.1,
     "validation": 0.1,
+    "metrics": None,
 }
 
 

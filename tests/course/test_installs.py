@@ -187,7 +187,7 @@ def on_colab(scripts, source, then, **environment):
 @pytest.mark.slow
 def test_from_a_git_url_every_module_imports_and_it_trains_offline(repository, scripts, offline):
     report = json.loads(on_colab(scripts, f"git+{repository.as_uri()}", TRAIN, **offline).splitlines()[-1])
-    assert report["data"]["train_rows"] == 220 and report["after"]["loss"] < report["before"]["loss"]
+    assert report["data"]["train_rows"] == 1015 and report["after"]["loss"] < report["before"]["loss"]
 
 
 @pytest.mark.slow

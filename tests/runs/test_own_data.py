@@ -16,6 +16,7 @@ def test_no_sample_sized_value_reaches_other_data(recipe):
     for profile in find_recipe(recipe).profiles.values():
         own = profile.replace(seed=1).replace(data="mine.csv")
         assert own.min_steps and not (own.max_steps or own.task or own.eval_data or own.source_language)
+        assert own.metrics is None
         assert (own.max_new_tokens, own.held_out, own.validation) == (usual.max_new_tokens, 0.1, 0.1)
 
 
@@ -40,7 +41,9 @@ def test_few_rows_are_repeated_within_a_bound(tiny_llama, rows, batch, epochs, v
 
 def test_training_ends_when_validation_stops_improving_and_says_why(learner):
     rows = [chat(f"Row {n}", "".join(random.Random(n).choices("qwxyz#@", k=6))) for n in range(45)]
-    run = ft.train(rows, recipe="full", model=learner, learning_rate=1e-2, batch_size=4, prompted=False)
+    run = ft.train(
+        rows, recipe="full", model=learner, learning_rate=1e-2, warmup=2, batch_size=4, prompted=False
+    )
     assert run.report["train"]["best_step"] < run.report["train"]["steps"] < 90
     assert "overfitting" in run.report["advice"][0]
 

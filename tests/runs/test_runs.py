@@ -49,9 +49,7 @@ def test_plain_transformers_gives_the_same_answer(finished):
     )
     new = model.generate(**prompt, max_new_tokens=6)[0, prompt["input_ids"].shape[1] :]
     assert model.config.use_cache
-    assert tokenizer.decode(new, skip_special_tokens=True).strip() == finished.generate(
-        "One?", max_new_tokens=6
-    )
+    assert tokenizer.decode(new, skip_special_tokens=True) == finished.generate("One?", max_new_tokens=6)
 
 
 def test_a_finished_run_trains_no_further(tiny_llama, copy):
