@@ -137,12 +137,12 @@ def pytest(environment: Environment, *selection: str) -> int:
     return environment.run("pytest", "-q", *workers, *selection, folder=ROOT, **variables)
 
 
-def lessons_in_bf16() -> int:
+def lessons_in_bf16(*paths: str) -> int:
     native = "from ft_notebooks.runtime import detect_runtime; exit(not detect_runtime(device='cpu').bf16_products)"
     if run("python", "-c", native):
         print("The lessons were not run in bf16: this processor would take ten times as long over it.")
         return 0
-    return run("nbdev_test", "--bf16", "--path", "nbs/lessons")
+    return run("nbdev_test", "--bf16", "--path", *paths)
 
 
 def test(tier: str | None) -> list[int]:
@@ -150,10 +150,15 @@ def test(tier: str | None) -> list[int]:
         return [
             run("nbdev_test"),
             run("nbdev_test", "--twice", "--path", "nbs/lessons"),
+            lessons_in_bf16("nbs/lessons"),
             pytest(MAIN, "-m", "sweep"),
         ]
     if tier == "slow":
-        return [pytest(MAIN, "-m", "slow"), run("nbdev_test", "--path", FIRST_LESSON), lessons_in_bf16()]
+        return [
+            pytest(MAIN, "-m", "slow"),
+            run("nbdev_test", "--path", FIRST_LESSON),
+            lessons_in_bf16(FIRST_LESSON, "nbs/lessons/06_your_own_data.ipynb"),
+        ]
     return [
         pytest(MAIN, "-m", "not (slow or sweep or oldest)"),
         0 if tier == "fast" else run("nbdev_test", "--short"),

@@ -238,7 +238,7 @@ class _SettingRoles:
 # %% ../nbs/api/settings.ipynb #b65d76d5
 _FOR_OTHER_DATA = {
     "max_steps": None,
-    "min_steps": 400,
+    "min_steps": 240,
     "max_new_tokens": _NO_LIMIT,
     "held_out": 0.1,
     "validation": 0.1,

@@ -274,7 +274,9 @@ def _datasets(
     if validation is None:
         refuse_choosing(settings, config.load_best_model_at_end)
     else:
-        schedule_validation(config, settings, steps, len(validation))
+        # Within an epoch the loss of a few validation rows is mostly noise, which must not end the run.
+        epoch = math.ceil(len(units) / config.train_batch_size) if repeats else 0
+        schedule_validation(config, settings, steps, len(validation), least=epoch)
     patience = settings.patience or (_PATIENCE if repeats and config.load_best_model_at_end else None)
     measured = trainer_class.units_of(data.held_out if validation is None else validation)
     return {"train_dataset": units, "eval_dataset": measured}, patience

@@ -63,11 +63,15 @@ def _interval(steps: int, examples: int, batch_size: int) -> int:
     return max(math.ceil(steps / 10), math.ceil(2 * examples / batch_size), 5)
 
 
-def schedule_validation(config: TrainingArguments, settings: Settings, steps: int, examples: int) -> None:
-    """Have a run of `steps` measure its validation `examples`, and keep its best step."""
+def schedule_validation(
+    config: TrainingArguments, settings: Settings, steps: int, examples: int, least: int = 0
+) -> None:
+    """Have a run of `steps` measure its validation `examples`, `least` steps apart or more, and keep its best step."""
     if config.eval_strategy == "no":  # or `trainer_args` have set a schedule
         config.eval_strategy = IntervalStrategy.STEPS
-        config.eval_steps = settings.validate_steps or _interval(steps, examples, settings.batch_size)
+        config.eval_steps = settings.validate_steps or max(
+            least, _interval(steps, examples, settings.batch_size)
+        )
     if settings.keep_best and config.save_strategy != "no" and not config.metric_for_best_model:
         config.load_best_model_at_end = True
         config.metric_for_best_model, config.greater_is_better = "eval_loss", False

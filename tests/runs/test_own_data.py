@@ -28,7 +28,7 @@ def test_what_you_chose_stays():
 
 @pytest.mark.parametrize(
     ("rows", "batch", "epochs", "validates"),
-    [(20, 16, 3, False), (72, 16, 10, True), (100, 1, 5, True), (500, 1, 1, True)],
+    [(20, 16, 3, False), (72, 16, 10, True), (100, 1, 3, True), (500, 1, 1, True)],
 )
 def test_few_rows_are_repeated_within_a_bound(tiny_llama, rows, batch, epochs, validates):
     settings = lora.PROFILES["t4"].replace(data=sums(rows), batch_size=batch, model=tiny_llama, device="cpu")
@@ -36,6 +36,9 @@ def test_few_rows_are_repeated_within_a_bound(tiny_llama, rows, batch, epochs, v
     trainer = ft.make_trainer(model, ft.prepare_data(settings), settings, "run")
     assert (trainer.args.max_steps, trainer.args.num_train_epochs) == (-1, epochs)
     assert trainer.args.load_best_model_at_end == validates
+    assert (
+        not trainer.early_stopping.patience or trainer.args.eval_steps >= len(trainer.train_dataset) / batch
+    )
     assert bool(trainer.early_stopping.patience) == (validates and epochs > 1)
 
 

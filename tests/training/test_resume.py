@@ -310,7 +310,7 @@ def test_a_full_disk_costs_no_checkpoint(bases, unbroken, too_large):
         *files_of("before"),
         *files_of("prompted"),
     }
-    assert names == {"run.json", "checkpoint-2"}
+    assert names == {"run.json", "trained.json", "checkpoint-2"}
     assert_same_run(train("full", bases, "run"), unbroken("full"))
 
 

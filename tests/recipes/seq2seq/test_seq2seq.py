@@ -134,9 +134,9 @@ def test_each_architecture_learns_generates_and_reloads(models, name):
 @pytest.mark.slow
 def test_t5gemma_trains_on_a_source_of_5120_tokens(models):
     def prepared(text):
-        rows = [{"source": text, "target": "ja"}]
+        rows, held_out = [{"source": text, "target": "ja"}], [{"source": "het", "target": "ja"}]
         return seq2seq.prepare_data(
-            seq2seq.PROFILES["full"].replace(model=models["t5gemma"], data=rows, eval_data=rows)
+            seq2seq.PROFILES["full"].replace(model=models["t5gemma"], data=rows, eval_data=held_out)
         )
 
     text = "de" + " de" * (5120 - len(prepared("de").train[0]["input_ids"]))
@@ -144,9 +144,13 @@ def test_t5gemma_trains_on_a_source_of_5120_tokens(models):
     with pytest.raises(InputError, match="source is 5,121 tokens"):
         prepared(text + " de")
 
-    rows = [{"source": text, "target": "ja"}]
+    rows, held_out = ([{"source": each, "target": "ja"}] for each in (text[:-3], text))
     run = seq2seq.train(
-        rows, rows, profile="full", model=models["t5gemma"], **SMALL | {"max_steps": 1, "learning_rate": 1e-2}
+        rows,
+        held_out,
+        profile="full",
+        model=models["t5gemma"],
+        **SMALL | {"max_steps": 1, "learning_rate": 1e-2},
     )
     assert run.after["loss"] < run.before["loss"]
     assert run.generate(text, max_new_tokens=12) == run.report["samples"]["after"][0]["output"]
