@@ -6,16 +6,16 @@ TRL's precision, attention and micro-batch are searched first. The fastest then 
 each trial in a new process. Every pair is new, so both sides compute its reference within the timed steps.
 """
 
-import argparse
 import random
-import statistics
 import tempfile
 from dataclasses import replace
+from functools import partial
 
 import torch
 from datasets import Dataset
 from transformers import Trainer
 from trl import DPOConfig
+from turns import OURS, parser_for, take_turns
 
 from ft_notebooks._internals.trainers import EncodedDPOTrainer
 from ft_notebooks.cli.speed import IN_ORDER, Peer, apart, timed
@@ -93,9 +93,7 @@ def best_peer(settings: PreferenceSettings) -> Peer:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("file", help="preference pairs, in any form that ft-notebooks reads")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
@@ -103,7 +101,6 @@ def main() -> None:
     )
     parser.add_argument("--batch-size", type=int, default=8, help="pairs in a step")
     parser.add_argument("--max-length", type=int, default=1024)
-    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--peer", nargs=3, metavar=("PRECISION", "ATTENTION", "MICRO_BATCH"), help="skip the search"
     )
@@ -124,16 +121,13 @@ def main() -> None:
     peer = (
         Peer(options.peer[0], options.peer[1], int(options.peer[2])) if options.peer else best_peer(settings)
     )
-    turns = [[apart(trial, settings, each) for each in (peer, None)] for _ in range(options.repeats)]
-    medians = []
-    for name, results in zip((f"TRL's best ({peer})", "ft-notebooks"), zip(*turns, strict=True), strict=True):
-        speeds, peaks, losses = zip(*results, strict=True)
-        medians.append(statistics.median(speeds))
-        print(
-            f"{name}: {medians[-1]:.0f} tokens a second ({min(speeds):.0f} to {max(speeds):.0f}), "
-            f"{statistics.median(peaks):.2f} GB, last loss {losses[0]:.4f}"
-        )
-    print(f"ft-notebooks is {medians[1] / medians[0]:.2f} times as fast.")
+
+    def turn(side: Peer | None) -> tuple[float, str]:
+        speed, peak, loss = apart(trial, settings, side)
+        return 1000 / speed, f"{peak:.2f} GB, last loss {loss:.4f}"
+
+    sides = {OURS: partial(turn, None), f"TRL, {peer}": partial(turn, peer)}
+    take_turns("A thousand tokens", sides, options.turns, lambda note, _: note)
 
 
 if __name__ == "__main__":

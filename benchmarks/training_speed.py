@@ -9,19 +9,19 @@ if it is installed. An encoder-decoder's peer is transformers' Seq2SeqTrainer.
 
 import argparse
 import importlib.util
-import json
 import random
-import statistics
 import tempfile
-import time
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from datasets import Dataset
+from turns import OURS, parser_for, take_turns
 
 import ft_notebooks as ft
 from ft_notebooks.cli.speed import Peer, Result, apart, load, timed, trainer_for
+from ft_notebooks.runtime import Runtime
 
 if TYPE_CHECKING:  # Unsloth has to come before transformers, and each trial imports this file again
     from transformers import PreTrainedModel, Trainer
@@ -82,35 +82,7 @@ def trial(work: Work, peer: Peer | None) -> Result:
         return timed(trainer_of(work, folder, peer), work.tokens(slice(1, None)), work.held_out)
 
 
-@dataclass(frozen=True)
-class Facts:
-    """The hardware, and the weights in the model's linear layers."""
-
-    hardware: str
-    on_gpu: bool
-    precisions: list[str]  # that the peer may choose from
-    peak_flops: float
-    weights: dict[str, int]
-
-
-def matrix_speed(precision: str) -> float:
-    """The fastest that this hardware multiplies large matrices, in operations a second."""
-    from ft_notebooks.models.fused import product
-
-    runtime, times = ft.detect_runtime(precision=precision), []
-    size, dtype = (
-        8192 if runtime.device == "cuda" else 2048,
-        torch.bfloat16 if runtime.bf16_products else runtime.dtype,
-    )
-    square = torch.randn(size, size, device=runtime.device, dtype=dtype)
-    for _ in range(30):
-        started = time.perf_counter()
-        product(square, square)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
-
-
-def survey(options: argparse.Namespace) -> tuple[Work, Facts]:
+def survey(options: argparse.Namespace) -> tuple[Work, Runtime]:
     from ft_notebooks.batching import common_prefix
 
     given = {
@@ -138,36 +110,13 @@ def survey(options: argparse.Namespace) -> tuple[Work, Facts]:
         "held_out": 1,
     }  # for the tokenizer
     work = Work("lora", steps, examples[count:], settings.replace(**few_rows), data.encoder_decoder)
-    weights = dict.fromkeys(("encoder", "body", "encoder adapters", "body adapters"), 0)
-    for name, layer in (model := model_for(work, None)).named_modules():
-        if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings():
-            weights[("encoder" if ".encoder." in name else "body") + " adapters" * ("lora_" in name)] += (
-                layer.weight.numel()
-            )
-    weights["head"] = model.get_output_embeddings().weight.numel()
-    precisions = ["bf16", "fp32"] if runtime.bf16_products else [runtime.precision]
-    return work, Facts(
-        str(runtime), runtime.device == "cuda", precisions, matrix_speed(options.precision), weights
-    )
+    return work, runtime
 
 
-def flops_per_token(work: Work, weights: dict[str, int]) -> float:
-    """What the linear layers need for an example on its own: 4 for each frozen weight, 6 for each trained one."""
-    examples, full = [each for step in work.steps for each in step], work.method == "full"
-    read = sum(len(each["input_ids"]) for each in examples)
-    trained = sum(label >= 0 for each in examples for label in each["labels"])
-    passes = {"encoder": read, "body": trained if work.encoder_decoder else read, "head": trained}
-    total = sum(
-        tokens * (6 * weights[part] if full else 4 * weights[part] + 6 * weights.get(f"{part} adapters", 0))
-        for part, tokens in passes.items()
-    )
-    return total / work.tokens(slice(None))
-
-
-def search(work: Work, facts: Facts, with_compile: bool) -> Peer:
+def search(work: Work, runtime: Runtime, with_compile: bool) -> Peer:
     """The peer's fastest settings, found one kind at a time, on a warm-up of one step and one more."""
     short, speeds = (
-        replace(work, steps=work.steps[: 4 if facts.on_gpu else 2], held_out=[]),
+        replace(work, steps=work.steps[: 4 if runtime.device == "cuda" else 2], held_out=[]),
         dict[Peer, float](),
     )
 
@@ -177,7 +126,8 @@ def search(work: Work, facts: Facts, with_compile: bool) -> Peer:
             print(f"{work.method} search: {peer}: {speeds[peer]:.0f} tokens/s", flush=True)
         return max(speeds, key=speeds.__getitem__)
 
-    best = fastest(*(Peer(each) for each in facts.precisions), Peer(facts.precisions[0], "eager"))
+    precisions = ["bf16", "fp32"] if runtime.bf16_products else [runtime.precision]
+    best = fastest(*map(Peer, precisions), Peer(precisions[0], "eager"))
     best = fastest(*(replace(best, micro_batch=size) for size in (2, work.settings.batch_size)))
     if not work.encoder_decoder:
         best = fastest(
@@ -189,37 +139,25 @@ def search(work: Work, facts: Facts, with_compile: bool) -> Peer:
     return fastest(replace(best, compiled=True)) if with_compile else best
 
 
-def compare(work: Work, facts: Facts, best: Peer, repeats: int) -> None:
-    peers = {f"TRL, {best}": best, "ft-notebooks": None}
-    if facts.on_gpu and importlib.util.find_spec("unsloth"):
+def compare(work: Work, runtime: Runtime, best: Peer, turns: int) -> None:
+    peers, tokens = {OURS: None, f"TRL, {best}": best}, work.tokens(slice(1, None))
+    if runtime.device == "cuda" and importlib.util.find_spec("unsloth"):
         peers["Unsloth"] = replace(best, unsloth=True, compiled=False)
-    trials: dict[str, list[Result]] = {name: [] for name in peers}
-    for turn in range(repeats):
-        for name, peer in peers.items():
-            measured = replace(work, held_out=[]) if turn else work  # every trial learns the same
-            trials[name].append(apart(trial, measured, peer, unsloth=name == "Unsloth"))
-    speeds = {
-        name: statistics.median(each.tokens_per_second for each in results)
-        for name, results in trials.items()
-    }
-    for name, results in trials.items():
-        line = {
-            "method": work.method,
-            "trainer": name,
-            "tokens_per_second": round(speeds[name], 1),
-            "trials": [round(each.tokens_per_second) for each in results],
-            "ours_is_faster_by": round(speeds["ft-notebooks"] / speeds[name], 2),
-            "peak_gb": round(max(each.peak_gb for each in results), 2),
-            "share_of_peak": round(speeds[name] * flops_per_token(work, facts.weights) / facts.peak_flops, 2),
-            "held_out_loss": round(results[0].held_out_loss, 4),
-        }
-        print(json.dumps(line), flush=True)
+
+    def turn(peer: Peer | None) -> tuple[float, Result]:
+        result = apart(trial, work, peer, unsloth=bool(peer and peer.unsloth))
+        return tokens / result.tokens_per_second, result
+
+    take_turns(
+        f"{work.method}: {tokens:,} tokens on {runtime}",
+        {name: partial(turn, peer) for name, peer in peers.items()},
+        turns,
+        lambda result, _: f"{result.peak_gb:.2f} GB, held-out loss {result.held_out_loss:.3f}",
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("file", help="training rows, in any format that ft-notebooks reads")
     parser.add_argument(
         "--method", dest="methods", nargs="+", choices=["lora", "qlora", "full"], default=["lora"]
@@ -230,8 +168,7 @@ def main() -> None:
     )
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--max-length", type=int, default=512)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--held-out", type=int, default=12, help="rows that the loss is measured on")
+    parser.add_argument("--held-out", type=int, default=4, help="rows that the loss is measured on")
     parser.add_argument("--precision", default="auto", help="fp32 holds both sides to that")
     parser.add_argument("--no-prefix", action="store_true", help="cut off the prefix that all examples share")
     parser.add_argument("--compile", action="store_true", help="also try torch.compile, which takes minutes")
@@ -239,15 +176,11 @@ def main() -> None:
         "--peer", nargs=4, metavar=("PRECISION", "ATTENTION", "MICRO_BATCH", "LAYOUT"), help="skip the search"
     )
     options = parser.parse_args()
-    work, facts = apart(survey, options)
-    print(
-        f"{facts.hardware}: {facts.peak_flops / 1e9:,.0f} GFLOP/s; {work.tokens(slice(1, None)):,} timed tokens",
-        flush=True,
-    )
+    work, runtime = apart(survey, options)
     for method in options.methods:
         work = replace(work, method=method)
         given = options.peer and Peer(*options.peer[:2], int(options.peer[2]), options.peer[3])  # type: ignore[call-arg]
-        compare(work, facts, given or search(work, facts, options.compile), options.repeats)
+        compare(work, runtime, given or search(work, runtime, options.compile), options.turns)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 __all__ = ['run_recipe']
 
 # %% ../nbs/api/pipeline.ipynb #8717a51e
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -38,7 +39,8 @@ from ft_notebooks.run_folder.identity import (
 from .run_folder.start import with_start
 from .runs import Run, load_run
 from .runtime import detect_runtime, free_memory, unused_card
-from .runtime.messages import log
+from .runtime.hub import load_config
+from .runtime.messages import log, no_widgets
 from .runtime.processes import is_main, join_processes, main_first, on_main, sharding
 from .settings import SCORING, Metric, Settings, SettingsT
 from .teachers import with_baseline
@@ -89,6 +91,24 @@ def _check(recipe: Recipe[SettingsT], settings: SettingsT) -> PreparedData:
     if settings.device == "auto" and (unused := unused_card()):
         log.warning(unused)
     return main_first(lambda: recipe.prepare(settings))
+
+# %% ../nbs/api/pipeline.ipynb #1b949c85
+_VERY_SMALL = 640  # a model's width
+
+
+def _with_suited_rate(recipe: Recipe[SettingsT], settings: SettingsT) -> SettingsT:
+    quick, larger = recipe.profiles["quick"], recipe.profiles.get("t4")
+    if not larger or settings.model == quick.model or larger.learning_rate >= (quick.learning_rate or 0):
+        return settings
+    config = load_config(
+        settings.model, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+    )
+    if getattr(config.get_text_config(), "hidden_size", math.inf) <= _VERY_SMALL:
+        return settings
+    log.info(
+        f"The learning rate is {larger.learning_rate:g}, since the quick profile's suits only very small models."
+    )
+    return settings.replace(learning_rate=larger.learning_rate)
 
 # %% ../nbs/api/pipeline.ipynb #6304d976
 def _scoring(recipe: Recipe[SettingsT], settings: SettingsT, data: PreparedData) -> dict[str, object]:
@@ -210,6 +230,7 @@ def _cleaning_up(folder: Path) -> Iterator[None]:
         free_memory()
 
 # %% ../nbs/api/pipeline.ipynb #58646a6b
+@no_widgets()
 def run_recipe(recipe: Recipe[SettingsT], given: dict[str, Any]) -> Run:
     """Check, measure, train, measure again and save. `given` holds settings, and perhaps `out` and `profile`."""
     out = Path(str(place)).expanduser() if (place := given.pop("out", None)) is not None else None
@@ -217,6 +238,12 @@ def run_recipe(recipe: Recipe[SettingsT], given: dict[str, Any]) -> Run:
     settings = _settings(recipe, profile, out, given)
     settings = recipe.make_base(settings) if recipe.make_base else settings
     data = _check(recipe, settings)
+    if (
+        profile in (None, "quick")
+        and "learning_rate" not in given
+        and not (out and (out / "run.json").exists())
+    ):
+        settings = _with_suited_rate(recipe, settings)
 
     facts: dict[str, object] = {"profile": {"name": profile or "quick"}}
     if recipe.name not in RECIPES:

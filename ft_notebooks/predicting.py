@@ -123,7 +123,15 @@ def _answer(
         decoding, allowed = decoding_options(num_beams=run.settings.num_beams), run.allowed(chats)
         with bars_hidden():
             written = generate_from_ids(
-                run.model, run.tokenizer, list(ids), limit, 48, tools=tools, allowed=allowed, **decoding
+                run.model,
+                run.tokenizer,
+                list(ids),
+                limit,
+                48,
+                tools=tools,
+                allowed=allowed,
+                cache=run.cache,
+                **decoding,
             )
             written = run.with_confidence(ids, written) if confidence else written
         for index, each in zip(prompts, written, strict=True):

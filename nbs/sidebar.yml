@@ -77,7 +77,7 @@ website:
               - api/pipeline.ipynb
           - section: Measuring
             contents:
-              - api/generation.ipynb
+              - api/generation/generation.ipynb
               - api/metrics.ipynb
               - api/evaluation/evaluation.ipynb
               - api/evaluation/mistakes.ipynb

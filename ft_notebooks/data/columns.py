@@ -21,7 +21,7 @@ from typing import Any, Literal
 from babel import Locale
 from babel.core import get_global
 
-from .records import BadRow, flag, listed
+from .records import BadRow, columns_flag, flag, listed
 from ..errors import InputError
 from ..settings import ANSWER_ROLES, DataOptions
 
@@ -238,7 +238,7 @@ class HoldsPreferences(InputError):
     def __init__(self, file: str, chosen: str | None = None) -> None:
         super().__init__(
             f"{file} holds a chosen and a rejected answer for each prompt. Train on both with the preference recipe, "
-            f"or on one by naming it in {flag('columns')}, such as completion={chosen or 'chosen'}."
+            f"or on one with {columns_flag(completion=chosen or 'chosen')}."
         )
 
 
@@ -253,7 +253,7 @@ def _holds_preferences(columns: Sequence[str]) -> bool:
 
 def _only(candidates: Sequence[str], role: str, file: str) -> str | None:
     if len(candidates) > 1:
-        remedy = f"Choose with {flag('columns')}, such as {role}={candidates[0].strip()}."
+        remedy = f"Choose one, as in {columns_flag(**{role: candidates[0].strip()})}."
         raise Ambiguous(f"{file}: any of the columns {listed(candidates)} could be the {role}. {remedy}")
     return candidates[0] if candidates else None
 
@@ -391,13 +391,13 @@ def unknown_columns(columns: Sequence[str], options: DataOptions, file: str) -> 
     if missing := [name for role, name in (options.columns or {}).items() if role not in named]:
         return InputError(f"{file} has no column {listed(missing)}. Its columns are {found}. Check {option}.")
     if not options.needs_answers:
-        remedy = f"Name it with {option}, such as prompt=NAME or messages=NAME."
+        remedy = f"Name it with {columns_flag(prompt='NAME')}, or name the one with the messages."
         return InputError(f"{file}: no prompt was recognised among the columns {found}. {remedy}")
     if _holds_preferences(columns) and not options.preferences:
         return HoldsPreferences(file, column_for("chosen", columns))
     return InputError(
         f"{file}: no prompt and answer were recognised among the columns {found}. Name them with "
-        f"{option}, such as prompt=NAME completion=NAME, or messages=NAME, or text=NAME. "
+        f"{columns_flag(prompt='NAME', completion='NAME')}, or name the one with the messages, or the text. "
         f"For a table without a header, also set {flag('header_row')} to 0: its columns are then 1, 2, ..."
     )
 

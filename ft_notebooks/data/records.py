@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Records', 'decoder', 'MAX_ROW_SIZE', 'MAX_DEPTH', 'BATCH_SIZE', 'Format', 'HEAD_SIZE', 'BadRow', 'Translations',
-           'Sides', 'Record', 'Table', 'TableRow', 'flag', 'listed', 'refusing', 'Number', 'too_large', 'too_deep',
-           'measure', 'next_batch', 'DataFile', 'NotData', 'open_text']
+           'Sides', 'Record', 'Table', 'TableRow', 'columns_flag', 'flag', 'listed', 'refusing', 'Number', 'too_large',
+           'too_deep', 'measure', 'next_batch', 'DataFile', 'NotData', 'open_text']
 
 # %% ../../nbs/api/data/records.ipynb #e80ae612
 import bz2
@@ -14,6 +14,7 @@ import gzip
 import json
 import lzma
 import re
+import shlex
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -80,6 +81,11 @@ class TableRow(NamedTuple):
     last_line: int | None  # None if the row's quotes are broken
 
 # %% ../../nbs/api/data/records.ipynb #e85413bb
+def columns_flag(**roles: str) -> str:
+    """Both spellings of `columns` with these values, for messages."""
+    return f"columns={roles} (--columns {shlex.join(f'{role}={name}' for role, name in roles.items())})"
+
+
 def flag(option: str) -> str:
     """Both spellings of an option, for messages."""
     return f"{option}= (--{option.replace('_', '-')})"

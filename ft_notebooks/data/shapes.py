@@ -54,6 +54,7 @@ from ft_notebooks.data.records import (
     Records,
     Sides,
     Translations,
+    columns_flag,
     flag,
     listed,
     measure,
@@ -344,7 +345,7 @@ def _add_references(answer: Turn, cell: object, options: DataOptions, notes: Not
     others = [text for text in texts if text.strip() != answer["content"].strip()]
     if any(items) and others == texts and "references" not in (options.columns or {}):
         # A column of that name may as well hold citations.
-        remedy = f"If they are right answers too, set {flag('columns')} to references=NAME."
+        remedy = f"If they are right answers too, set {columns_flag(references='NAME')}."
         notes.append(("ignored", f"The references do not include the answer, so they are not used. {remedy}"))
     elif others:
         answer["references"] = [answer["content"], *others]
@@ -370,7 +371,7 @@ def _marked_turns(row: _Cells, layout: Layout, spare: _Cells) -> list[object]:
     turns = [parsed(turn) for turn in turns_of(cell_of(row, layout, "messages"), "The conversation")]
     for column, cell in list(spare.items()):
         if cell and is_answer_column(column) and turns and role_of(turns[-1]) == "user":
-            remedy = f"Set {flag('columns')} to prompt={layout.roles['messages']} completion={column}."
+            remedy = f"Set {columns_flag(prompt=layout.roles['messages'], completion=column)}."
             raise BadRow("no_answer", f"The last question's answer is in column {column!r}", remedy)
         if is_mark(column) and plain_name(column) != "label" and isinstance(marks := parsed(cell), list):
             marked = [place for place, turn in enumerate(turns) if role_of(turn) == "assistant"]

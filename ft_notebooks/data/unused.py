@@ -23,7 +23,7 @@ from ft_notebooks.data.columns import (
     is_sentence,
     plain_name,
 )
-from .records import flag, listed
+from .records import columns_flag, flag, listed
 from ..errors import Finding, InputError
 
 # %% ../../nbs/api/data/unused.ipynb #fe4760d4
@@ -80,8 +80,8 @@ def _ask_about_rivals(layouts: FileLayouts, row: dict[str, object], layout: Layo
         prompt = layout.roles["prompt"]
         raise Ambiguous(
             f"{layouts.file}: any of the columns {listed([prompt, *rivals])} could be the prompt, or a part of it. "
-            f"Choose with {flag('columns')}: prompt={rivals[0]} or prompt={prompt} for one alone, or "
-            f"prompt={prompt} context={rivals[0]} for both. More than two must be joined into one column."
+            f"Use both with {columns_flag(prompt=prompt, context=rivals[0])}, or name only a prompt. "
+            "More than two must be joined into one column."
         )
 
 # %% ../../nbs/api/data/unused.ipynb #3165c1e4
@@ -95,7 +95,7 @@ def _ask_about_labels(layouts: FileLayouts) -> None:
         if is_vote and len({str(row.get(answer)) for row in rows}) > 2:
             raise Ambiguous(
                 f"{layouts.file}: {column!r} is 0 or 1. If 0 marks a bad answer, rename the column to weight. "
-                f"If it is a class, name the answers with {flag('columns')}: completion={answer}."
+                f"If it is a class, name the answers with {columns_flag(completion=answer)}."
             )
 
 # %% ../../nbs/api/data/unused.ipynb #ded904e4
@@ -121,8 +121,8 @@ def unused_columns(layouts: FileLayouts) -> Iterator[Finding]:
             )
             if is_answer and main and main.shape == "text" and "input_ids" not in row:
                 raise InputError(
-                    f"{layouts.file} has both {main.roles['text']!r} and {listed([column])}. Set {option}: "
-                    "prompt=NAME completion=NAME if one answers the other, or text=NAME to train on one alone."
+                    f"{layouts.file} has both {main.roles['text']!r} and {listed([column])}. If one answers the other, "
+                    f"set {columns_flag(prompt=main.roles['text'], completion=column)}. Or name one alone as the text."
                 )
             if is_text or (layout.shape == "text" and cell is not None):
                 unused[column] = None

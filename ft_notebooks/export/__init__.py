@@ -22,7 +22,7 @@ from ._weights import Trained, write_weights
 from ..run_folder.model_card import model_card
 from ..runs import Run, load_run
 from ..runtime import DTYPES, Runtime, free_memory
-from ..runtime.messages import log
+from ..runtime.messages import log, no_widgets
 
 # %% ../../nbs/api/export/export.ipynb #7467f785
 def _share(value: float) -> str:
@@ -196,6 +196,7 @@ def _write_card(run: Run, export: Export, code: str, vllm: str | None, folder: P
     (folder / "README.md").write_text(card, "utf-8")
 
 # %% ../../nbs/api/export/export.ipynb #e83592b6
+@no_widgets()
 def export_run(
     run: Run | str | os.PathLike[str],
     out: str | os.PathLike[str],

@@ -4,22 +4,23 @@
 
 # %% auto #0
 __all__ = ['STOCK', 'choose_path', 'takes_fast_path', 'why_not_packed', 'longest_packed', 'longest_measured_packed',
-           'measuring_layers']
+           'measuring_layers', 'writing_layers', 'state_of']
 
 # %% ../../nbs/api/models/fast_path.ipynb #010b76e2
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from weakref import WeakSet
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .._internals.models import forward_hooks, is_compiled
+from .._internals.models import forward_hooks, is_compiled, version_of
 from ..batching import pack_of
 from ..batching.attention import Unsupported, attending_in_packs, placed, with_layout
-from .fused import fused_layers, merged_layers
+from .fused import FusedLayers, fused_layers
 
 # %% ../../nbs/api/models/fast_path.ipynb #b1116fd9
 _stock: WeakSet[PreTrainedModel] = WeakSet()
@@ -114,11 +115,49 @@ def longest_measured_packed(model: PreTrainedModel) -> float:
     return 0 if why_not_packed(model) else longest_packed(model.config)
 
 # %% ../../nbs/api/models/fast_path.ipynb #ec3b0b50
-@contextmanager
-def measuring_layers(model: PreTrainedModel, *, writing: bool = False) -> Iterator[None]:
-    """Inside, `model` has fused layers if it may, and merged ones too for `writing`. For use without gradients."""
-    if model.dtype != torch.float32 or not takes_fast_path(model) or any(map(is_compiled, model.modules())):
-        yield
-        return
-    with merged_layers(model) if writing else nullcontext(), fused_layers(model):
-        yield
+def _may_fuse(model: PreTrainedModel) -> bool:
+    return (
+        model.dtype == torch.float32 and takes_fast_path(model) and not any(map(is_compiled, model.modules()))
+    )
+
+
+def measuring_layers(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Inside, `model` has fused layers if it may. For use without gradients."""
+    return fused_layers(model) if _may_fuse(model) else nullcontext()
+
+
+def writing_layers(model: PreTrainedModel) -> Callable[[], AbstractContextManager[None]]:
+    """Gives `measuring_layers` with the adapters merged, as often as it is called."""
+    return FusedLayers(model, merged=True).in_use if _may_fuse(model) else nullcontext
+
+# %% ../../nbs/api/models/fast_path.ipynb #31cfd0f2
+def state_of(model: PreTrainedModel) -> list[object]:
+    """What differs after a change to the model's weights, adapters, hooks or generation settings."""
+    state: list[object] = [
+        takes_fast_path(model),
+        str(vars(model.generation_config)),
+        "generate" in vars(model),
+    ]
+    for module in model.modules():
+        state += [
+            module,
+            type(module),
+            vars(module).get("forward"),
+            is_compiled(module),
+            forward_hooks(module),
+        ]
+        if isinstance(module, LoraLayer):
+            state += [
+                module.disable_adapters,
+                module.merged,
+                *module.active_adapters,
+                *module.scaling.values(),
+            ]
+        for weight in module.parameters(recurse=False):
+            values = weight.data
+            readable = type(values) is Tensor and values.numel() and not values.is_meta
+            state += [
+                version_of(weight),
+                readable and (values.data_ptr(), values[(-1,) * values.ndim].item()),
+            ]
+    return state

@@ -35,7 +35,7 @@ _FULL = LoraSettings(
     epochs=1,
     batch_size=16,
     micro_batch_tokens=2048,
-    learning_rate=3e-4,
+    learning_rate=2e-4,
     warmup=0.03,
 )
 

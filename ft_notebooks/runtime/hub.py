@@ -19,7 +19,7 @@ from huggingface_hub import errors as hub
 from safetensors import SafetensorError
 
 from ..errors import InputError, causes
-from .messages import log
+from .messages import log, no_widgets
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -89,7 +89,7 @@ def explained(model: str) -> Iterator[None]:
     if Path(model).is_file():
         raise InputError(f"{model} is a file. Give the model's folder, or its name on the Hub.")
     try:
-        with _offline_if_need_be(model):
+        with _offline_if_need_be(model), no_widgets():
             yield
     except InputError:
         raise

@@ -9,6 +9,7 @@ from tiny import CASES, chat
 
 from ft_notebooks.checks import check_data
 from ft_notebooks.data import iter_rows, load_data, read_data, read_held_out, sample_path
+from ft_notebooks.data.records import columns_flag
 from ft_notebooks.errors import InputError
 from ft_notebooks.settings import DataOptions
 
@@ -192,3 +193,14 @@ def test_lists_of_labels_are_json():
 def test_marks_beside_the_turns(mark):
     rows = [{"messages": [ASK, WRONG, ASK, SAY]} | mark]
     assert turns(rows) == turns(as_table(rows)) == [[ASK, WRONG | {"weight": 0}, ASK, SAY]]
+
+
+def test_advice_on_columns_can_be_pasted_into_python_or_a_shell():
+    rows = [{"Theirs": "The parcel is late.", "Ours": "We will look for it."}]
+    with pytest.raises(
+        InputError, match=r"columns=\{'prompt': 'NAME', 'completion': 'NAME'\} \(--columns prompt="
+    ):
+        read_data(rows)
+    assert (
+        columns_flag(prompt="Our words") == "columns={'prompt': 'Our words'} (--columns 'prompt=Our words')"
+    )

@@ -12,8 +12,9 @@ from tiny_architectures import ARCHITECTURES, load_in, with_lora
 
 from ft_notebooks import generation
 from ft_notebooks.batching import Collator
+from ft_notebooks.constraints import Constraint
 from ft_notebooks.evaluation import held_out_loss
-from ft_notebooks.generation import generate
+from ft_notebooks.generation import AnswerCache, decoding, generate
 from ft_notebooks.models import load_model
 from ft_notebooks.recipes.router._depth import add_depth_routers, record_gates
 from ft_notebooks.templates import IGNORED
@@ -96,7 +97,7 @@ def test_16_bits_stay_close_to_fp32():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_answers_that_end_at_different_times_leave_the_others_alone(seed, monkeypatch):
-    monkeypatch.setattr(generation, "_SPARE", 2)
+    monkeypatch.setattr(decoding, "_SPARE", 2)
     chance, model = random.Random(seed), lively()
     model.generation_config.eos_token_id = chance.sample(range(600), 40)
     prompts = chance.choices(PROMPTS, k=3) + ["la " * chance.randint(0, 400) + "?" for _ in range(6)]
@@ -105,24 +106,105 @@ def test_answers_that_end_at_different_times_leave_the_others_alone(seed, monkey
 
 
 def test_a_long_prefix_is_kept_once_and_takes_no_room_from_the_batch(monkeypatch):
-    monkeypatch.setattr(generation, "_SPARE", 2)
+    monkeypatch.setattr(decoding, "_SPARE", 2)
     monkeypatch.setattr(generation, "MOST_PROMPT_TOKENS_IN_A_BATCH", 1200)
     model, prompts = lively(), ["la " * 200 + prompt for prompt in PROMPTS]
     model.generation_config.eos_token_id = random.Random(0).sample(range(600), 40)
-    with patch.object(generation, "_Slots", wraps=generation._Slots) as slots:
+    with patch.object(decoding, "_step", wraps=decoding._step) as steps:
         assert_same_answers(model, prompts, max_new_tokens=10)
-    [(_, prefix, _)] = (call.args for call in slots.call_args_list)
-    assert prefix > 200
+    [slots] = {id(call.args[1]): call.args[1] for call in steps.call_args_list}.values()
+    assert slots.apart > 200 > slots.room
 
 
-def test_no_padding_and_no_ended_answer_is_computed(monkeypatch):
-    model, sizes, real = lively(), [], generation.logits_at
+@pytest.fixture
+def passes(monkeypatch):
+    """How many tokens each forward pass of a pack has."""
+    sizes, real = [], decoding.logits_at
     monkeypatch.setattr(
-        generation, "logits_at", lambda *args: sizes.append(args[1]["input_ids"].numel()) or real(*args)
+        decoding, "logits_at", lambda *args: sizes.append(args[1]["input_ids"].numel()) or real(*args)
     )
+    return sizes
+
+
+def test_no_padding_and_no_ended_answer_is_computed(passes):
     prompts = [[1, 2, 3], [1, 2, 4, 5], [1, 2, 6, 7, 8]]
-    generation.decode_packed(model, prompts, lambda prompt, answer: len(prompt + answer) == 6)
-    assert sizes == [2 + 1 + 2 + 3, 2, 1]
+    with patch.object(decoding.Drafter, "draft", return_value=()):
+        generation.decode_packed(lively(), prompts, lambda prompt, answer: len(prompt + answer) == 6)
+    assert passes == [2, 1 + 2 + 3, 2, 1]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_drafts_and_kept_prefixes_never_change_an_answer(seed, monkeypatch):
+    monkeypatch.setattr(decoding, "_SPARE", 2)
+    chance, model, tokenizer = random.Random(seed), lively(), tiny_tokenizer()
+    model.generation_config.eos_token_id = chance.sample(range(600), 20)
+    prompts = ["la " * chance.choice([0, 30, 250, 700]) + chance.choice(PROMPTS) for _ in range(6)]
+    alone = {each: generate(model, tokenizer, each, max_new_tokens=12)[0] for each in prompts}
+    partly_right = [
+        [each if chance.random() < 0.8 else 7 for each in answer.tokens] for answer in alone.values()
+    ]
+    cache = AnswerCache(partly_right * 9)
+    for _ in range(6):
+        asked = chance.sample(prompts, chance.choice([1, 1, 2, 5]))
+        found = generate(model, tokenizer, asked, max_new_tokens=12, cache=cache)
+        assert [each.tokens for each in found] == [alone[each].tokens for each in asked]
+
+
+def test_a_known_answer_takes_one_pass_and_a_known_prefix_is_not_read_again(passes):
+    model, tokenizer = lively(), tiny_tokenizer()
+    [answer] = generate(model, tokenizer, "la " * 300 + "een", max_new_tokens=8)
+    cache = AnswerCache([answer.tokens] * 20)
+    assert generate(model, tokenizer, "la " * 300 + "een", max_new_tokens=8, cache=cache) == [answer]
+    assert len(passes) == 1 and passes.pop() > 300
+    generate(model, tokenizer, "la " * 300 + "twee", max_new_tokens=8, cache=cache)
+    generate(model, tokenizer, ["la " * 300 + "drie", "la " * 300 + "vier"], max_new_tokens=8, cache=cache)
+    assert 0 < max(passes) < 60
+
+
+def test_drafting_stops_where_it_keeps_failing(passes):
+    model = lively()
+    prompts = [[number, number + 1] for number in range(9, 57)]
+    reuse = decoding.Reuse(decoding.Drafter([[3] * 30] * 50))
+    decoding.decode_packed(model, prompts, lambda _, answer: len(answer) == 20, reuse=reuse)
+    assert passes[0] > 10 * 48 and sum(passes[-10:]) < 1.1 * 10 * 48
+
+
+def test_a_label_is_settled_by_the_token_that_tells_it_from_the_others(passes):
+    labels = Constraint(labels=["krat een twee drie vier", "Ящик vijf zes la la"])
+    model, tokenizer, cache = lively(), tiny_tokenizer(), AnswerCache()
+    found = generate(model, tokenizer, PROMPTS[0], constraint=labels, cache=cache)
+    assert len(passes) == 1 and found == generate(model, tokenizer, PROMPTS[0], constraint=labels)
+
+
+def scale_adapters(model):
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data *= -3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        scale_adapters,
+        lambda model: model.disable_adapter_layers(),
+        lambda model: model.get_input_embeddings().weight[:-1].neg_(),
+        lambda model: setattr(model.generation_config, "suppress_tokens", list(range(3, 590))),
+        lambda model: model.get_input_embeddings().register_forward_hook(lambda *given: -given[2]),
+    ],
+)
+def test_a_cache_notices_that_its_model_has_changed(change):
+    model, tokenizer, cache = with_lora(lively()), tiny_tokenizer(), AnswerCache()
+    before = generate(model, tokenizer, PROMPTS[3], max_new_tokens=6, cache=cache)
+    change(model)
+    after = generate(model, tokenizer, PROMPTS[3], max_new_tokens=6, cache=cache)
+    assert before != after == generate(model, tokenizer, PROMPTS[3], max_new_tokens=6)
+
+
+def test_one_conversation_is_one_prompt():
+    model, tokenizer = lively(), tiny_tokenizer()
+    conversation = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Say la"}]
+    one = generate(model, tokenizer, conversation, max_new_tokens=3)
+    assert one == generate(model, tokenizer, [conversation], max_new_tokens=3) and len(one) == 1
 
 
 def test_a_stop_that_is_plain_text_ends_the_answer():

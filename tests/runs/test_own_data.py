@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from tiny import chat, sums
+from tiny import chat, save_tiny_model, sums
 
 import ft_notebooks as ft
 from ft_notebooks.recipes import RECIPES, find_recipe, lora
@@ -86,3 +86,14 @@ def test_answers_that_the_tokenizer_would_lose_are_refused():
     rows = [{"source": f"Crate {n}", "target": f"{{crate: {n}}}"} for n in range(9)]
     with pytest.raises(ft.InputError, match="In 9 of the 9 examples.*Choose a model"):
         ft.prepare_data(ft.Settings(model="google/flan-t5-small", data=rows))
+
+
+@pytest.mark.parametrize(
+    ("width", "given", "rate"), [(64, {}, 1e-3), (704, {}, 2e-4), (704, {"learning_rate": 1e-3}, 1e-3)]
+)
+def test_the_quick_learning_rate_reaches_only_very_small_models(width, given, rate):
+    model = save_tiny_model("model", "llama", hidden_size=width, num_hidden_layers=1)
+    rows = [{"prompt": f"Crate {number}?", "completion": f"Krat {number}"} for number in range(6)]
+    short = {"max_steps": 1, "max_new_tokens": 1, "prompted": False, "out": "run"}
+    assert ft.train(rows[:4], rows[4:], model=model, **short, **given).settings.learning_rate == rate
+    assert ft.train(rows[:4], rows[4:], model=model, **short).settings.learning_rate == rate

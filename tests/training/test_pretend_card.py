@@ -38,7 +38,7 @@ def attention_calls(monkeypatch):
         )
         return usual(query, key, value, attn_mask, *args, **options)
 
-    for module in (torch.nn.functional, attention, generation):
+    for module in (torch.nn.functional, attention, generation.decoding):
         monkeypatch.setattr(module, "scaled_dot_product_attention", noting)
     return calls
 
@@ -81,7 +81,7 @@ def test_measuring_and_answering_give_what_the_cpu_gives(model, attention_calls)
 
 
 def test_decoding_that_goes_wrong_on_a_card_is_not_used(model, monkeypatch, capsys):
-    monkeypatch.setattr(generation._Slots, "writing", lambda *_: lambda query, *_: 9 * query)
+    monkeypatch.setattr(generation.decoding._Slots, "adding", lambda *_: lambda query, *_: 9 * query)
     with torch.no_grad(), PretendCard(model):
         assert generation._longest_written_packed(model) == 0
     assert "it chose other tokens. Answers are written without it" in str(capsys.readouterr())

@@ -41,7 +41,7 @@ def import_unsloth() -> bool:
         except Exception as error:  # it may have patched half of transformers, so there is no going on
             raise InputError(
                 f"Unsloth is installed, but importing it failed ({error}). Install it again with "
-                "constraints-unsloth.txt, or go without it: --backend transformers."
+                "constraints-unsloth.txt, or go without it: backend='transformers' (--backend transformers)."
             ) from error
     return unsloth_installed()
 

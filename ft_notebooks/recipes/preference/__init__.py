@@ -20,6 +20,7 @@ from trl import DPOConfig
 from ...checks import both_sides, has_pairs, longer_wins
 from ...data import iter_rows, sample_path
 from ...data.conversations import Turn
+from ...data.records import columns_flag
 from ...errors import InputError
 from ft_notebooks.evaluation import (
     Evaluation,
@@ -140,7 +141,7 @@ def prepare_pairs(
     if settings.data is not None and not data.report.preferences:
         raise InputError(
             f"{data.report.rows[0]['file']} has one answer to each prompt, and preferences need two. "
-            "Name them in columns= (--columns), as chosen=NAME rejected=NAME, or use the lora recipe."
+            f"Name them with {columns_flag(chosen='NAME', rejected='NAME')}, or use the lora recipe."
         )
     return data
 

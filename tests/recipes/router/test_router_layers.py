@@ -12,7 +12,7 @@ from tiny import tiny_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, set_seed
 
 from ft_notebooks.errors import InputError
-from ft_notebooks.generation import decode_packed
+from ft_notebooks.generation.decoding import decode_packed
 from ft_notebooks.models import trainable_summary
 from ft_notebooks.models.fast_path import longest_measured_packed
 from ft_notebooks.recipes.router import (
