@@ -37,7 +37,7 @@ def take_turns(
         ratios = [theirs[0] / ours[0] for theirs, ours in zip(own, found[OURS], strict=True)]
         ratio = "" if name == OURS else f", {_middle(ratios)} times ours"
         seconds = _middle([each[0] for each in own])
-        print(f"  {name}: {seconds} s{ratio}; {note(own[0][1], found[OURS][0][1])}", flush=True)
+        print(f"  {name}: {seconds} s{ratio}. {note(own[0][1], found[OURS][0][1])}", flush=True)
 
 
 def _middle(values: Sequence[float]) -> str:

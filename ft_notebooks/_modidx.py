@@ -853,6 +853,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'ft_notebooks/generation/drafting.py'),
                                                   'ft_notebooks.generation.drafting.Drafter._guesses': ( 'api/generation/drafting.html#drafter._guesses',
                                                                                                          'ft_notebooks/generation/drafting.py'),
+                                                  'ft_notebooks.generation.drafting.Drafter._views': ( 'api/generation/drafting.html#drafter._views',
+                                                                                                       'ft_notebooks/generation/drafting.py'),
                                                   'ft_notebooks.generation.drafting.Drafter.draft': ( 'api/generation/drafting.html#drafter.draft',
                                                                                                       'ft_notebooks/generation/drafting.py'),
                                                   'ft_notebooks.generation.drafting.Drafter.learn': ( 'api/generation/drafting.html#drafter.learn',

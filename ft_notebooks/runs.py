@@ -12,7 +12,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast, overload
 
@@ -352,10 +352,9 @@ class _Decoding(_Prompts):
     @cached_property
     def cache(self) -> AnswerCache:
         """What its answers reuse from call to call. The drafts begin with the answers in its report."""
-        answers = (each["output"] for each in self.report["samples"].get("after", ()))
-        return AnswerCache(
-            self.tokenizer.encode(each, add_special_tokens=False, verbose=False) for each in answers
-        )
+        encode = partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
+        samples = self.report["samples"].get("after", ())
+        return AnswerCache((encode(each["prompt"][-2000:]), encode(each["output"])) for each in samples)
 
     def allowed(self, conversations: Sequence[list[Turn]]) -> list[Allowed] | None:
         """For each of `conversations`, which tokens may follow an answer's beginning."""

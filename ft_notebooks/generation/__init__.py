@@ -56,12 +56,14 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     """No dropout and no gradients, and the model's mode put back afterwards."""
     with _locks.setdefault(model, RLock()):  # packs change the model's attention, so threads take turns
         was_training = model.training
-        model.eval()
+        if any(module.training for module in model.modules()):  # setting them all takes as long as a token
+            model.eval()
         try:
             with torch.no_grad(), repeating_keys(model):
                 yield
         finally:
-            model.train(was_training)
+            if was_training:
+                model.train()
 
 # %% ../../nbs/api/generation/generation.ipynb #663de390
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
@@ -139,10 +141,10 @@ class _Ready:
 
 
 class AnswerCache:
-    """What one model's calls can share. The tokens of some of its `answers` let it draft from the first call on."""
+    """What one model's calls can share. The tokens of some earlier `exchanges` let it draft from the first call on."""
 
-    def __init__(self, answers: Iterable[Sequence[int]] = ()) -> None:
-        self._drafter, self._state = Drafter(answers), list[object]()
+    def __init__(self, exchanges: Iterable[tuple[Sequence[int], Sequence[int]]] = ()) -> None:
+        self._drafter, self._state = Drafter(exchanges), list[object]()
 
     def ready(self, model: PreTrainedModel) -> _Ready:
         """What has been worked out for `model` as it is now."""
@@ -386,7 +388,7 @@ def generate(
     prompts: Prompt | Sequence[Prompt],
     *,
     max_new_tokens: int = 256,
-    batch_size: int = 32,
+    batch_size: int = 48,
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int | None = None,

@@ -187,7 +187,7 @@ _LONGEST_DRAFT = 15
 def _step(model: PreTrainedModel, slots: _Slots, answers: list[_Answer], most_tokens: int) -> None:
     """One forward pass for these `answers`, which hold the slots in order."""
     width = max(1, most_tokens // len(answers))
-    at_least = len(answers) / (len(answers) + (20 if model.device.type == "cpu" else 200))
+    at_least = len(answers) / (len(answers) + (30 if model.device.type == "cpu" else 200))
     starts, pieces, places, drafts, size = [each.read for each in answers], [], list[int](), [], 0
     for answer in answers:
         piece = (unread := (answer.prompt + answer.tokens)[answer.read :])[:width]

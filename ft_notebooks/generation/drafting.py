@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 # %% ../../nbs/api/generation/drafting.ipynb #bb92a36a
-_START = chr(0x10FFFF)  # stands between a prompt and its answer, and is no model's token
+_START, _BLANK = chr(0x10FFFF), chr(0x10FFFE)  # no model's tokens; the first ends a prompt
 _MATCHES = (8, 4, 2, 1)  # tokens; the longest match counts
 _MOST_KNOWN = 100_000
 
@@ -20,32 +20,40 @@ def as_text(prompt: Sequence[int], answer: Sequence[int] = ()) -> str:
     return "".join([*map(chr, prompt), _START, *map(chr, answer)])
 
 
-def _endings(text: str) -> list[str]:
-    """The last few tokens of the answer, or all of it and its start."""
-    answer = text[text.rindex(_START) :]
+def _endings(answer: str) -> list[str]:
     return list(dict.fromkeys(answer[-size:] for size in _MATCHES))
 
 # %% ../../nbs/api/generation/drafting.ipynb #e0503064
 class Drafter:
-    """Learns from the `answers` that it is given, and from every token that it is told of."""
+    """Learns from the prompts and answers in `exchanges`, and from every token that it is told of."""
 
-    def __init__(self, answers: Iterable[Sequence[int]] = ()) -> None:
-        self._following: dict[str, Counter[str]] = defaultdict(Counter)
-        self._tries, self._hits = Counter[object](), Counter[object]()
-        for answer in answers:
-            for end, token in enumerate(answer[:128]):
-                self.learn(as_text((), answer[:end]), token)
+    def __init__(self, exchanges: Iterable[tuple[Sequence[int], Sequence[int]]] = ()) -> None:
+        self._following: dict[tuple[bool, str], Counter[str]] = defaultdict(Counter)
+        self._tries, self._hits, self._seen = Counter[object](), Counter[object](), Counter[str]()
+        for prompt, answer in exchanges:
+            asked = as_text(prompt)
+            for end, token in enumerate(answer[:64]):
+                self.learn(asked + "".join(map(chr, answer[:end])), token)
+
+    def _views(self, text: str) -> dict[bool, list[str]]:
+        """The answer's endings, without blanks and with them."""
+        start = text.rindex(_START)
+        prompt, last = text[:start], text[start:][-_MATCHES[0] :]
+        blanked = (
+            _BLANK if each != _START and (self._seen[each] < 3 or each in prompt) else each for each in last
+        )
+        return {False: _endings(last), True: _endings("".join(blanked))}
 
     def _guesses(self, text: str) -> Iterator[tuple[object, str, float]]:
         """Each guess's kind, its token, and its chance before any score is kept."""
-        endings = _endings(text)
-        if ending := next((each for each in endings if each in self._following), None):
-            [(token, count)] = self._following[ending].most_common(1)
-            share = count / (self._following[ending].total() + 1)
-            yield ("known", len(ending), ending[0] == _START, round(5 * share)), token, share
-        for ending in endings:
+        for blanks, endings in (views := self._views(text)).items():
+            if ending := next((each for each in endings if (blanks, each) in self._following), None):
+                [(token, count)] = self._following[blanks, ending].most_common(1)
+                share = count / (self._following[blanks, ending].total() + 1)
+                yield (blanks, len(ending), ending[0] == _START, round(5 * share)), token, share
+        for ending in views[False]:
             if (at := text.rfind(ending, 0, -1)) >= 0 and (token := text[at + len(ending)]) != _START:
-                yield ("copied", len(ending)), token, len(ending) / (len(ending) + 2)
+                yield len(ending), token, len(ending) / (len(ending) + 2)
                 break
 
     def learn(self, text: str, token: int) -> None:
@@ -53,9 +61,11 @@ class Drafter:
         for kind, guess, _ in self._guesses(text):
             self._tries[kind] += 1
             self._hits[kind] += guess == chr(token)
-        if len(self._following) < _MOST_KNOWN:
-            for ending in _endings(text):
-                self._following[ending][chr(token)] += 1
+        for blanks, endings in self._views(text).items() if len(self._following) < _MOST_KNOWN else ():
+            for following in (self._following[blanks, ending] for ending in endings):
+                if len(following) < 32 or chr(token) in following:  # so that a guess stays quick
+                    following[chr(token)] += 1
+        self._seen[chr(token)] += 1
 
     def draft(self, text: str, at_least: float) -> Iterator[int]:
         """Tokens to follow `text`, while the chance that all of them are right is `at_least` so high."""

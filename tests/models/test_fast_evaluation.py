@@ -143,7 +143,7 @@ def test_drafts_and_kept_prefixes_never_change_an_answer(seed, monkeypatch):
     partly_right = [
         [each if chance.random() < 0.8 else 7 for each in answer.tokens] for answer in alone.values()
     ]
-    cache = AnswerCache(partly_right * 9)
+    cache = AnswerCache(([], each) for each in partly_right * 9)
     for _ in range(6):
         asked = chance.sample(prompts, chance.choice([1, 1, 2, 5]))
         found = generate(model, tokenizer, asked, max_new_tokens=12, cache=cache)
@@ -153,7 +153,7 @@ def test_drafts_and_kept_prefixes_never_change_an_answer(seed, monkeypatch):
 def test_a_known_answer_takes_one_pass_and_a_known_prefix_is_not_read_again(passes):
     model, tokenizer = lively(), tiny_tokenizer()
     [answer] = generate(model, tokenizer, "la " * 300 + "een", max_new_tokens=8)
-    cache = AnswerCache([answer.tokens] * 20)
+    cache = AnswerCache([([], answer.tokens)] * 20)
     assert generate(model, tokenizer, "la " * 300 + "een", max_new_tokens=8, cache=cache) == [answer]
     assert len(passes) == 1 and passes.pop() > 300
     generate(model, tokenizer, "la " * 300 + "twee", max_new_tokens=8, cache=cache)
@@ -164,7 +164,7 @@ def test_a_known_answer_takes_one_pass_and_a_known_prefix_is_not_read_again(pass
 def test_drafting_stops_where_it_keeps_failing(passes):
     model = lively()
     prompts = [[number, number + 1] for number in range(9, 57)]
-    reuse = decoding.Reuse(decoding.Drafter([[3] * 30] * 50))
+    reuse = decoding.Reuse(decoding.Drafter([([], [3] * 30)] * 50))
     decoding.decode_packed(model, prompts, lambda _, answer: len(answer) == 20, reuse=reuse)
     assert passes[0] > 10 * 48 and sum(passes[-10:]) < 1.1 * 10 * 48
 
