@@ -22,7 +22,6 @@ WITHOUT: dict[str, tuple[object, str, object]] = {  # what to replace, and with 
     "fused adapters": (fused, "_is_plain_lora", lambda _: False),
     "fused norms": (fused, "_NORMS", ()),
     "fused MLPs": (fused, "_MLP_PARTS", {}),
-    "sparse tied embeddings": (fused, "_tied_embeddings", lambda _: []),
     "the loss in chunks": (loss, "logit_scale", lambda _: None),
     "keeping freed memory": (trainers, "_keeping_freed_memory", nullcontext),
 }
@@ -32,6 +31,7 @@ def main() -> None:
     parser = parser_for(__doc__, turns=7)
     parser.add_argument("file", help="training rows, of which the first 8 make the step")
     parser.add_argument("--method", choices=["lora", "full"], default="lora")
+    parser.add_argument("--parts", nargs="+", choices=WITHOUT, default=list(WITHOUT))
     options = parser.parse_args()
     settings = ft.Settings(data=options.file, max_length=512, allow_dropped=True, precision="fp32", device="cpu")
     model = load(settings, None) if options.method == "lora" else load_model(settings.model, dtype=torch.float32)
@@ -54,8 +54,7 @@ def main() -> None:
             return time.process_time() - start, None
 
     model.train()
-    unused = "sparse tied embeddings" if options.method == "lora" else "fused adapters"
-    sides = {name: partial(turn, name) for name in (OURS, *WITHOUT) if name != unused}
+    sides = {name: partial(turn, name) for name in (OURS, *options.parts)}
     take_turns("A step's processor time, without each part", sides, options.turns, lambda *_: "")
 
 

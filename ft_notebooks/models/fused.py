@@ -19,7 +19,7 @@ import psutil
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
-from torch.nn.functional import embedding, gelu, silu
+from torch.nn.functional import gelu, silu
 from transformers import PreTrainedModel
 
 from .._internals.models import has_onednn_product, onednn_product
@@ -251,17 +251,6 @@ def _mlp_forward(layer: torch.nn.Module, x: Tensor, *, is_gelu: bool) -> Tensor:
     gated = _Gated.apply(gate, up, is_gelu)  # type: ignore[no-untyped-call]
     return cast(Tensor, last(layer.get_submodule("dropout")(gated) if hasattr(layer, "dropout") else gated))
 
-# %% ../../nbs/api/models/fused.ipynb #13f4d397
-def _embedding_forward(layer: torch.nn.Embedding, ids: Tensor) -> Tensor:
-    return embedding(ids, layer.weight, layer.padding_idx, sparse=True)
-
-
-def _tied_embeddings(model: PreTrainedModel) -> list[torch.nn.Embedding]:
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    plain = type(table) is torch.nn.Embedding and "forward" not in vars(table) and table.max_norm is None
-    tied = plain and table.weight is getattr(head, "weight", None)
-    return [table] if tied and table.weight.requires_grad and table.weight.is_cpu else []
-
 # %% ../../nbs/api/models/fused.ipynb #37315b93
 def _merged_weight(layer: LoraLayer | torch.nn.Linear) -> Tensor:
     """Stored column by column, which MKL multiplies with a few tokens about a fifth faster."""
@@ -356,7 +345,6 @@ class FusedLayers:
     def __init__(self, model: PreTrainedModel, *, bf16_products: bool = False, merged: bool = False) -> None:
         layers = {layer: forward for layer in model.modules() if (forward := fused_forward(layer))}
         rounding = _worth_rounding(model, layers) if bf16_products else set()
-        layers |= dict.fromkeys(_tied_embeddings(model), _embedding_forward)
         self._forwards = {
             layer: partial(_in_bf16, forward, layer) if layer in rounding else partial(forward, layer)
             for layer, forward in layers.items()

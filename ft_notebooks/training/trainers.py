@@ -79,7 +79,7 @@ def _outcome(model: PreTrainedModel, loss: Tensor) -> tuple[float, list[Tensor]]
     trained = [weight for weight in model.parameters() if weight.requires_grad and weight.numel() < 2**25]
     sample = list(dict.fromkeys(trained[:6] + trained[-6:])) if loss.requires_grad else []
     gradients = torch.autograd.grad(loss, sample, materialize_grads=True) if sample else ()
-    return loss.item(), [each.to_dense().float().cpu() for each in gradients]
+    return loss.item(), [each.float().cpu() for each in gradients]
 
 
 def _size(gradients: list[Tensor]) -> float:

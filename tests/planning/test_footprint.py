@@ -48,8 +48,7 @@ def folder_of(tmp_path_factory):
 def storages(values):
     for each in tree_leaves(values):
         if isinstance(each, torch.Tensor):
-            parts = [each._indices(), each._values()] if each.is_sparse else [each]
-            yield from (part.untyped_storage() for part in parts)
+            yield each.untyped_storage()
 
 
 class TensorMemory(TorchDispatchMode):
