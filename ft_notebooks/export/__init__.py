@@ -19,6 +19,7 @@ from ._gguf import GGUF_FILE, LlamaCpp, run_gguf, write_gguf
 from ._loading import config_of, program, vllm_command
 from ._serving import with_defaults
 from ._weights import Trained, write_weights
+from ..models import outgrows_fp16
 from ..run_folder.model_card import model_card
 from ..runs import Run, load_run
 from ..runtime import DTYPES, Runtime, free_memory
@@ -169,7 +170,10 @@ def _as_gguf(
             f"This run was measured with {run.settings.num_beams} beams, and llama.cpp and Ollama decode greedily. "
             "For the scores to expect there, evaluate it with num_beams=1 (--num-beams 1)."
         )
-    precision, merged = "fp16" if precision == "auto" else precision, draft.with_name("merged")
+    if precision == "auto":  # Ollama rounds activations to the weights' type
+        precision = "bf16" if outgrows_fp16(copy.copy(run).model) else "fp16"
+        free_memory()
+    merged = draft.with_name("merged")
     export, trained = _write_and_verify(run, "transformers", merged, out, precision, tolerance)
     log.info("Converting with llama.cpp.")
     write_gguf(run, llama, merged, draft, precision, quantize)
@@ -214,7 +218,7 @@ def export_run(
     `tolerance` times what training changed, `InputError` is raised and nothing is written. A model that is merged in
     fp32 may differ only by rounding.
 
-    `precision` is how the weights are stored: by default as the run loads them here, and fp16 for GGUF.
+    `precision` is how the weights are stored: by default as the run loads them here, and 16 bits for GGUF.
     For GGUF, `converter` is llama.cpp's folder or its convert_hf_to_gguf.py, if that is not on PATH, and
     `quantize` is a type such as q8_0. `overwrite` replaces an earlier export, and never anything else.
     """

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['planned_bytes', 'sees_images', 'loader_for', 'language_half', 'copy_processor_files', 'drop_unsavable_settings',
-           'refuse_t5_in_fp16', 'without_tying_advice', 'load_model', 'largest_activation', 'with_new_tokens',
-           'load_pretrained', 'cannot_stop', 'ParameterSummary', 'trainable_summary']
+           'refuse_t5_in_fp16', 'without_tying_advice', 'load_model', 'largest_activation', 'outgrows_fp16',
+           'with_new_tokens', 'load_pretrained', 'cannot_stop', 'ParameterSummary', 'trainable_summary']
 
 # %% ../../nbs/api/models/models.ipynb #40720bcb
 import copy
@@ -210,6 +210,11 @@ def largest_activation(model: PreTrainedModel) -> float:
         )
     return float(torch.stack(sizes).nan_to_num(math.inf, math.inf).max())
 
+
+def outgrows_fp16(model: PreTrainedModel) -> bool:
+    """Whether its activations pass half of fp16's largest number, so that real text may overflow."""
+    return largest_activation(model) > 2**15
+
 # %% ../../nbs/api/models/models.ipynb #f6256cfd
 def with_new_tokens(model: PreTrainedModel, settings: Settings) -> PreTrainedModel:
     """`model`, with an embedding for each of `settings.new_tokens`."""
@@ -242,7 +247,7 @@ def load_pretrained(
         trust_remote_code=settings.trust_remote_code,
         **options,
     )
-    if (settings.precision, runtime.precision) == ("auto", "fp16") and largest_activation(model) > 2**15:
+    if (settings.precision, runtime.precision) == ("auto", "fp16") and outgrows_fp16(model):
         log.info(f"{settings.model} has too little room in fp16, so it computes in fp32 instead.")
         del model
         free_memory()

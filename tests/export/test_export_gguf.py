@@ -199,6 +199,15 @@ def scripted(body):
     return "llama.cpp"
 
 
+def test_a_model_that_outgrows_fp16_is_stored_in_bf16(run, monkeypatch):
+    scripted("file.write_text(sys.argv[5])")
+    monkeypatch.setenv("PATH", str(Path("llama.cpp").absolute()))
+    run = load_run(run.folder)
+    run.model.get_decoder().layers[0].input_layernorm.weight.data.fill_(1e6)
+    export_run(run, "out", format="gguf", tolerance=0.9)
+    assert Path("out/model.gguf").read_text() == "bf16"
+
+
 def test_a_converter_alone_is_enough_and_the_result_says_what_was_not_checked(run, monkeypatch, capsys):
     # This one, like Gemma's, wants the base model's tokenizer.model.
     base = shutil.copytree(run.settings.model, Path("base"))
