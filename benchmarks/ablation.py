@@ -33,10 +33,16 @@ def main() -> None:
     parser.add_argument("--method", choices=["lora", "full"], default="lora")
     parser.add_argument("--parts", nargs="+", choices=WITHOUT, default=list(WITHOUT))
     options = parser.parse_args()
-    settings = ft.Settings(data=options.file, max_length=512, allow_dropped=True, precision="fp32", device="cpu")
-    model = load(settings, None) if options.method == "lora" else load_model(settings.model, dtype=torch.float32)
+    settings = ft.Settings(
+        data=options.file, max_length=512, allow_dropped=True, precision="fp32", device="cpu"
+    )
+    model = (
+        load(settings, None) if options.method == "lora" else load_model(settings.model, dtype=torch.float32)
+    )
     packs = pack_batch(Collator(0)(list(ft.prepare_data(settings).train.select(range(8)))), 1024)
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5, fused=True)
+    optimizer = torch.optim.AdamW(
+        [each for each in model.parameters() if each.requires_grad], 1e-5, fused=True
+    )
 
     def step() -> None:
         for pack in packs:
@@ -45,8 +51,15 @@ def main() -> None:
         optimizer.zero_grad()
 
     def turn(name: str) -> tuple[float, None]:
-        change: AbstractContextManager[object] = patch.object(*WITHOUT[name]) if name in WITHOUT else nullcontext()
-        with change, trainers._keeping_freed_memory(), fused.fused_layers(model), attention.attending_in_packs(model):
+        change: AbstractContextManager[object] = (
+            patch.object(*WITHOUT[name]) if name in WITHOUT else nullcontext()
+        )
+        with (
+            change,
+            trainers._keeping_freed_memory(),
+            fused.fused_layers(model),
+            attention.attending_in_packs(model),
+        ):
             if name in (OURS, "keeping freed memory"):  # these follow a change in how memory is kept
                 step()
             start = time.process_time()

@@ -9,7 +9,7 @@ __all__ = ['Reuse', 'decode_packed']
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import count, islice
+from itertools import accumulate, count, islice
 
 import torch
 from torch import Tensor
@@ -90,7 +90,7 @@ class _Slots:
     def copied(self, length: int, slots: int, longest: int) -> "_Slots":
         """New `slots` that begin with this one's first `length` tokens, with room for the `longest` prompt."""
         kept = [[each[:1, :, :length] for each in layer] for layer in self.layers]
-        if slots > 1 and length >= LONG_PREFIX:
+        if slots > 1 and length and (length >= LONG_PREFIX or kept[0][0].is_cpu):
             prefixes = [[each[0].float().contiguous() for each in layer] for layer in kept]
             return _Slots(longest - length + _SPARE, [], length, prefixes)
         more = (0, 0, 0, longest - length + _SPARE)
@@ -188,21 +188,29 @@ def _step(model: PreTrainedModel, slots: _Slots, answers: list[_Answer], most_to
     """One forward pass for these `answers`, which hold the slots in order."""
     width = max(1, most_tokens // len(answers))
     at_least = len(answers) / (len(answers) + (30 if model.device.type == "cpu" else 200))
-    starts, pieces, places, drafts, size = [each.read for each in answers], [], list[int](), [], 0
-    for answer in answers:
-        piece = (unread := (answer.prompt + answer.tokens)[answer.read :])[:width]
-        answer.read += len(piece)
-        if piece == unread:
-            draft = answer.draft(min(width - len(piece), _LONGEST_DRAFT), at_least)
-            drafts.append((answer, draft, slice(len(places), len(places) + len(draft) + 1)))
-            places += range(size + len(piece) - 1, size + len(piece := piece + draft))
-        pieces.append(piece)
-        size += len(piece)
+    starts, unread = (
+        [each.read for each in answers],
+        [(each.prompt + each.tokens)[each.read :] for each in answers],
+    )
+    rooms = (min(max(width - len(tokens), 0), _LONGEST_DRAFT) for tokens in unread)
+    drafts = [each.draft(room, at_least) for each, room in zip(answers, rooms, strict=True)]
+    if 4 * sum(map(bool, drafts)) < len(answers):  # all slots would be padded for the sake of a few
+        drafts = [[] for _ in answers]
+    pieces = [tokens[:width] + draft for tokens, draft in zip(unread, drafts, strict=True)]
+    asking = [
+        len(draft) + 1 if len(tokens) <= width else 0 for tokens, draft in zip(unread, drafts, strict=True)
+    ]
+    ends = accumulate(map(len, pieces))
+    places = [place for end, size in zip(ends, asking, strict=True) for place in range(end - size, end)]
     logits = _logits(model, slots, starts, pieces, places)
-    likeliest = logits.argmax(dim=-1).tolist()
     logits = logits.cpu() if answers[0].allowed else logits
-    for answer, draft, own in drafts:
-        answer.take(logits[own], likeliest[own], draft)
+    likeliest = (logits.float().numpy() if logits.is_cpu else logits).argmax(-1).tolist()  # NumPy's is faster
+    for answer, tokens, draft, size, end in zip(
+        answers, unread, drafts, asking, accumulate(asking), strict=True
+    ):
+        answer.read += min(len(tokens), width)
+        if size:
+            answer.take(logits[end - size : end], likeliest[end - size : end], draft)
 
 # %% ../../nbs/api/generation/decoding.ipynb #aad45cd4
 @dataclass

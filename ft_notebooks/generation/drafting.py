@@ -28,7 +28,7 @@ class Drafter:
     """Learns from the prompts and answers in `exchanges`, and from every token that it is told of."""
 
     def __init__(self, exchanges: Iterable[tuple[Sequence[int], Sequence[int]]] = ()) -> None:
-        self._following: dict[tuple[bool, str], Counter[str]] = defaultdict(Counter)
+        self._following: dict[tuple[bool, str], dict[str, int]] = defaultdict(dict)
         self._tries, self._hits, self._seen = Counter[object](), Counter[object](), Counter[str]()
         for prompt, answer in exchanges:
             asked = as_text(prompt)
@@ -48,8 +48,9 @@ class Drafter:
         """Each guess's kind, its token, and its chance before any score is kept."""
         for blanks, endings in (views := self._views(text)).items():
             if ending := next((each for each in endings if (blanks, each) in self._following), None):
-                [(token, count)] = self._following[blanks, ending].most_common(1)
-                share = count / (self._following[blanks, ending].total() + 1)
+                counts = self._following[blanks, ending]
+                token = max(counts, key=counts.__getitem__)
+                share = counts[token] / (sum(counts.values()) + 1)
                 yield (blanks, len(ending), ending[0] == _START, round(5 * share)), token, share
         for ending in views[False]:
             if (at := text.rfind(ending, 0, -1)) >= 0 and (token := text[at + len(ending)]) != _START:
@@ -64,7 +65,7 @@ class Drafter:
         for blanks, endings in self._views(text).items() if len(self._following) < _MOST_KNOWN else ():
             for following in (self._following[blanks, ending] for ending in endings):
                 if len(following) < 32 or chr(token) in following:  # so that a guess stays quick
-                    following[chr(token)] += 1
+                    following[chr(token)] = following.get(chr(token), 0) + 1
         self._seen[chr(token)] += 1
 
     def draft(self, text: str, at_least: float) -> Iterator[int]:
