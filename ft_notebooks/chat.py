@@ -15,8 +15,8 @@ from .data.conversations import Turn
 from .data.writing import to_json
 from .errors import InputError
 from .evaluation.mistakes import readable
-from .generation import Generation, decoding_options
-from .runs import AnswerOptions, Prompt, Run, load_run
+from .generation import Generation, Prompt, decoding_options
+from .runs import AnswerOptions, Run, load_run
 from .runtime.messages import log
 from .templates import as_messages
 from .viewer import blocks_as_html, printable

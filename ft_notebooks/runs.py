@@ -55,6 +55,7 @@ from .teachers import with_baseline
 from .templates import ChatRenderer, PairRenderer, as_messages, load_tokenizer, renderer_for
 from .templates.turns import Tools
 
+# %% ../nbs/api/runs.ipynb #774d0f87
 if TYPE_CHECKING:
     from ft_notebooks.chat import Chat
     from ft_notebooks.export import Export

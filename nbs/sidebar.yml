@@ -78,6 +78,8 @@ website:
           - section: Measuring
             contents:
               - api/generation/generation.ipynb
+              - api/generation/decoding.ipynb
+              - api/generation/drafting.ipynb
               - api/metrics.ipynb
               - api/evaluation/evaluation.ipynb
               - api/evaluation/mistakes.ipynb

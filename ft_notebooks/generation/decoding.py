@@ -236,6 +236,7 @@ def _first_slots(
     return reuse.slot.copied(known, len(prompts), longest), known
 
 # %% ../../nbs/api/generation/decoding.ipynb #6ec6900b
+@torch.no_grad()
 def decode_packed(
     model: PreTrainedModel,
     prompts: Sequence[list[int]],

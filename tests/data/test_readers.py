@@ -131,7 +131,7 @@ def test_quotes_in_an_unquoted_tsv_do_not_swallow_rows():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("Vraag;Antwoord\na;b\n", r"'Vraag', 'Antwoord'.*columns= \(--columns\)"),
+        ("Vraag;Antwoord\na;b\n", r"'Vraag', 'Antwoord'.*columns=.*\(--columns "),
         ("prompt,completion,completion\na,b,c\n", "2 columns called 'completion'"),
         ('prompt,completion\na,"b\nc,d\n', "line 2: a quote opens a cell"),
         ("<!DOCTYPE html><html>", "web page"),

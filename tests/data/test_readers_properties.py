@@ -142,7 +142,7 @@ def test_any_json_row_is_kept_or_explained():
         try:
             loaded = read_data([chat, pair, value(rng, 4)])
         except InputError as error:
-            assert "= (--" in str(error), seed
+            assert " (--" in str(error), seed
             continue
         assert loaded.rows_read == 3
         assert {*loaded.rows["line"], *(finding.line for finding in loaded.findings)} >= {1, 2, 3}, seed

@@ -126,7 +126,7 @@ def test_tool_calls():
     ],
 )
 def test_unclear_columns_are_listed(row, message):
-    with pytest.raises(InputError, match=rf"{message}.*columns= \(--columns\)"):
+    with pytest.raises(InputError, match=rf"{message}.*columns=\{{.*\(--columns "):
         shape(row)
 
 

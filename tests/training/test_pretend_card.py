@@ -81,7 +81,7 @@ def test_measuring_and_answering_give_what_the_cpu_gives(model, attention_calls)
 
 
 def test_decoding_that_goes_wrong_on_a_card_is_not_used(model, monkeypatch, capsys):
-    monkeypatch.setattr(generation.decoding._Slots, "adding", lambda *_: lambda query, *_: 9 * query)
+    monkeypatch.setattr(generation.decoding._Pass, "attend", lambda _, query, *__: 9 * query)
     with torch.no_grad(), PretendCard(model):
         assert generation._longest_written_packed(model) == 0
     assert "it chose other tokens. Answers are written without it" in str(capsys.readouterr())
