@@ -138,6 +138,7 @@ def state_of(model: PreTrainedModel) -> list[object]:
         str(vars(model.generation_config)),
         "generate" in vars(model),
     ]
+    state.append(torch.is_autocast_enabled(model.device.type))
     for module in model.modules():
         state += [
             module,

@@ -56,6 +56,14 @@ def test_torch_forward_pre_hooks_and_forward_hooks():
     assert models.forward_hooks(layer) == [min, max]
 
 
+def test_torch_version():
+    tensor = torch.zeros(2)
+    before = models.version_of(tensor)
+    assert models.version_of(tensor.add_(1)) == before + 1
+    with torch.inference_mode():
+        assert models.version_of(torch.zeros(2)) == 0
+
+
 def test_torch_compiled_call_impl():
     layer = torch.nn.Linear(1, 1)
     assert models.is_compiled(torch.compile(layer, backend="eager")) and not models.is_compiled(layer)

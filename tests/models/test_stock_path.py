@@ -26,7 +26,7 @@ def ours(monkeypatch):
     ran = set()
     watched = [
         *(fused.FusedLayers, fused.product, loss._chunked, loss.logits_at),
-        *(attention.attending_in_packs, generation._logits, batching.pack_batch),
+        *(attention.attending_in_packs, generation.decode_packed, batching.pack_batch),
     ]
     for module in [each for name, each in sys.modules.items() if name.startswith("ft_notebooks.")]:
         for name, function in vars(module).items():
