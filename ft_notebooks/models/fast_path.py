@@ -137,8 +137,8 @@ def state_of(model: PreTrainedModel) -> list[object]:
         takes_fast_path(model),
         str(vars(model.generation_config)),
         "generate" in vars(model),
+        torch.is_autocast_enabled(model.device.type),
     ]
-    state.append(torch.is_autocast_enabled(model.device.type))
     for module in model.modules():
         state += [
             module,
