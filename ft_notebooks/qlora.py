@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['add_adapters', 'nf4_config', 'load_base']
 
-# %% ../nbs/lessons/03_qlora_translation.ipynb #1317899b
-import torch
+# %% ../nbs/lessons/03_qlora_translation.ipynb #12e791d9
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 import ft_notebooks as ft
 
-# %% ../nbs/lessons/03_qlora_translation.ipynb #12e791d9
+
 def add_adapters(model: PreTrainedModel, settings: ft.LoraSettings) -> PeftModel:
     """`model`, frozen, with new adapters, or with those of an earlier run that `start_from` names."""
     if settings.start_from is not None:
@@ -28,6 +27,10 @@ def add_adapters(model: PreTrainedModel, settings: ft.LoraSettings) -> PeftModel
         return get_peft_model(model, ft.adapters.final_config(config, model, settings))
 
 # %% ../nbs/lessons/03_qlora_translation.ipynb #e3cd4983
+import torch
+from transformers import BitsAndBytesConfig
+
+
 def nf4_config(dtype: torch.dtype) -> BitsAndBytesConfig:
     """Store the frozen weights in NF4, and compute with them in `dtype`."""
     return BitsAndBytesConfig(

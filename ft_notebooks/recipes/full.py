@@ -5,15 +5,13 @@
 # %% auto #0
 __all__ = ['load_base', 'measure', 'make_trainer', 'PROFILES', 'RECIPE', 'train']
 
-# %% ../../nbs/lessons/02_full_fine_tuning.ipynb #5497f936
-from pathlib import Path
-
+# %% ../../nbs/lessons/02_full_fine_tuning.ipynb #594f1ec2
 import torch
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel
 
 import ft_notebooks as ft
 
-# %% ../../nbs/lessons/02_full_fine_tuning.ipynb #594f1ec2
+
 def load_base(settings: ft.Settings) -> PreTrainedModel:
     """The model with every weight trainable and in fp32, so that small updates are not rounded away."""
     return ft.load_pretrained(settings, dtype=torch.float32)
@@ -41,6 +39,11 @@ def measure(model: PreTrainedModel, data: ft.PreparedData, settings: ft.Settings
     return evaluation
 
 # %% ../../nbs/lessons/02_full_fine_tuning.ipynb #42a29f15
+from pathlib import Path
+
+from transformers import Trainer
+
+
 def make_trainer(
     model: PreTrainedModel,
     data: ft.PreparedData,

@@ -6,27 +6,22 @@
 __all__ = ['frequencies', 'rope_parameters', 'extended_rope', 'new_window', 'load_with_transformers', 'load_with_unsloth',
            'check_rope', 'load_with_rope', 'load_base', 'load_extended', 'skip_positions', 'blur', 'attach_adapters']
 
-# %% ../../../nbs/lessons/08_long_context.ipynb #da592cae
-import copy
-import math
-import random
-from itertools import pairwise
-from typing import Any
-
-import torch
-from huggingface_hub import get_token
-from transformers import PreTrainedConfig, PreTrainedModel, set_seed
-
-import ft_notebooks as ft
-from . import loading
-from .early import LongContextSettings
-
 # %% ../../../nbs/lessons/08_long_context.ipynb #84b1c95a
+import torch
+
+
 def frequencies(theta: float, pairs: int) -> torch.Tensor:
     """The radians by which each pair turns per position, fastest first."""
     return torch.pow(theta, -torch.arange(pairs) / pairs)
 
 # %% ../../../nbs/lessons/08_long_context.ipynb #64c86d32
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from . import loading
+
+
 def rope_parameters(
     config: PreTrainedConfig, *, theta: float | None = None, scaling: str | None = None, factor: float = 1.0
 ) -> dict[str, Any]:
@@ -42,6 +37,9 @@ def rope_parameters(
     return rope
 
 # %% ../../../nbs/lessons/08_long_context.ipynb #aff26c90
+from .early import LongContextSettings
+
+
 def extended_rope(config: PreTrainedConfig, settings: LongContextSettings) -> dict[str, Any]:
     """The `rope_parameters` that take a model of this `config` to `settings.max_length`."""
     factor = settings.rope_factor or settings.max_length / loading.old_window(config)
@@ -53,6 +51,11 @@ def new_window(config: PreTrainedConfig, settings: LongContextSettings) -> int:
     return max(loading.old_window(config), settings.max_length)
 
 # %% ../../../nbs/lessons/08_long_context.ipynb #f8d9c83c
+from transformers import PreTrainedModel
+
+import ft_notebooks as ft
+
+
 def load_with_transformers(
     settings: LongContextSettings, rope: dict[str, Any], window: int
 ) -> PreTrainedModel:
@@ -67,6 +70,11 @@ def load_with_transformers(
     )
 
 # %% ../../../nbs/lessons/08_long_context.ipynb #905e390c
+import copy
+
+from huggingface_hub import get_token
+
+
 def load_with_unsloth(settings: LongContextSettings, rope: dict[str, Any], window: int) -> PreTrainedModel:
     """The frozen model with this `rope` and `window`, from Unsloth."""
     from unsloth import FastLanguageModel
@@ -122,6 +130,11 @@ def load_extended(settings: LongContextSettings) -> PreTrainedModel:
     return load_with_rope(settings, extended_rope(config, settings), new_window(config, settings))
 
 # %% ../../../nbs/lessons/08_long_context.ipynb #55700f31
+import math
+import random
+from itertools import pairwise
+
+
 def skip_positions(positions: torch.Tensor, window: int, seed: int) -> torch.Tensor:
     """`positions` with three skips in their first half, so that they end where the `window` does."""
     chance, length = random.Random(seed), int(positions.max()) + 1
@@ -139,6 +152,7 @@ def blur(length: int, window: int) -> float:
 
 # %% ../../../nbs/lessons/08_long_context.ipynb #d1a91c87
 from peft import LoraConfig, get_peft_model
+from transformers import set_seed
 
 
 def attach_adapters(model: PreTrainedModel, settings: LongContextSettings) -> PreTrainedModel:

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['dpo_loss']
 
-# %% ../../../nbs/lessons/10_preferences.ipynb #ccd53625
+# %% ../../../nbs/lessons/10_preferences.ipynb #85af391c
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-# %% ../../../nbs/lessons/10_preferences.ipynb #85af391c
+
 def dpo_loss(log_probs: Tensor, reference: Tensor, beta: float) -> Tensor:
     """Each pair's loss. Both tensors have a line for each pair: the chosen answer, then the rejected one."""
     gains = log_probs - reference

@@ -6,17 +6,12 @@
 __all__ = ['freeze_all_but', 'upper_half', 'Router', 'Adapter', 'both_branches', 'chosen_branch', 'toss', 'RoutedLayer',
            'add_routers', 'skip_loss']
 
-# %% ../../../nbs/lessons/09_router.ipynb #a075ac0d
-from collections.abc import Collection, Iterable
+# %% ../../../nbs/lessons/09_router.ipynb #49c70265
+from collections.abc import Collection
 
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
-from .layers import DecoderLayer, attention_change, keep_keys, mix_in
 
-# %% ../../../nbs/lessons/09_router.ipynb #49c70265
 def freeze_all_but(model: PreTrainedModel, names: Collection[str]) -> PreTrainedModel:
     """Leave only the weights with these `names` to train, and return the model."""
     for name, weight in model.named_parameters():
@@ -29,6 +24,10 @@ def upper_half(model: PreTrainedModel) -> range:
     return range(model.config.num_hidden_layers // 2, model.config.num_hidden_layers)
 
 # %% ../../../nbs/lessons/09_router.ipynb #185249ff
+import torch
+from torch import Tensor, nn
+
+
 class Router(nn.Module):
     """Gives each token a score, whose sigmoid is its gate."""
 
@@ -48,6 +47,9 @@ class Router(nn.Module):
         return scores
 
 # %% ../../../nbs/lessons/09_router.ipynb #ea0ae634
+from torch.nn.functional import silu
+
+
 class Adapter(nn.Module):
     """A cheap stand-in for the layer that a token skips."""
 
@@ -65,6 +67,9 @@ class Adapter(nn.Module):
         return change.to(states.dtype)
 
 # %% ../../../nbs/lessons/09_router.ipynb #9456d4fc
+from .layers import DecoderLayer
+
+
 def both_branches(
     layer: DecoderLayer, states: Tensor, normed: Tensor, run: Tensor, **inputs: object
 ) -> Tensor:
@@ -75,6 +80,9 @@ def both_branches(
     return states
 
 # %% ../../../nbs/lessons/09_router.ipynb #78348b72
+from .layers import attention_change, keep_keys
+
+
 def chosen_branch(
     layer: DecoderLayer, states: Tensor, normed: Tensor, gates: Tensor, **inputs: object
 ) -> Tensor:
@@ -123,6 +131,11 @@ class RoutedLayer(nn.Module):
         return both_branches(self, hidden_states, normed, run, **inputs)
 
 # %% ../../../nbs/lessons/09_router.ipynb #f32c5a4a
+from collections.abc import Iterable
+
+from .layers import mix_in
+
+
 def add_routers(model: PreTrainedModel, numbers: Iterable[int], scale_by_gate: bool) -> PreTrainedModel:
     """Freeze `model`, give each of the layers with these `numbers` a router and an adapter, and return it."""
     freeze_all_but(model, names=[])

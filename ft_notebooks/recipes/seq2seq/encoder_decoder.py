@@ -6,35 +6,24 @@
 __all__ = ['make_labels', 'without_overflow', 'load_base', 'locate_span', 'locate_sponsors', 'add_span_scores', 'measure',
            'advert_confidence']
 
-# %% ../../../nbs/lessons/07_seq2seq.ipynb #e1ad9b73
-import math
-import re
-from collections.abc import Sequence
-from difflib import SequenceMatcher
-from typing import TYPE_CHECKING, Any
-
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-import ft_notebooks as ft
-from ft_notebooks.recipes.seq2seq.sponsors import (
-    Span,
-    example_of,
-    is_sponsor_data,
-    quotes_in,
-    record_spans,
-    words_in,
-)
-
-if TYPE_CHECKING:
-    from ft_notebooks.recipes.seq2seq import Seq2SeqSettings
-
 # %% ../../../nbs/lessons/07_seq2seq.ipynb #2185e28a
+from transformers import PreTrainedTokenizerBase
+
+
 def make_labels(tokenizer: PreTrainedTokenizerBase, target: str, stop_id: int) -> list[int]:
     """What the decoder learns to write: the tokens of `target`, and then to stop."""
     tokens = tokenizer(text_target=target, add_special_tokens=False, verbose=False)
     return [*tokens["input_ids"], stop_id]
 
 # %% ../../../nbs/lessons/07_seq2seq.ipynb #fbcee4d3
+from typing import TYPE_CHECKING
+
+import ft_notebooks as ft
+
+if TYPE_CHECKING:
+    from ft_notebooks.recipes.seq2seq import Seq2SeqSettings
+
+
 def without_overflow(settings: "Seq2SeqSettings") -> "Seq2SeqSettings":
     """`settings`, with fp32 wherever a T5 model would get fp16 unasked."""
     usual = ft.detect_runtime(device=settings.device, precision=settings.precision).precision
@@ -43,6 +32,11 @@ def without_overflow(settings: "Seq2SeqSettings") -> "Seq2SeqSettings":
     return settings
 
 # %% ../../../nbs/lessons/07_seq2seq.ipynb #3bd1fc55
+from typing import Any
+
+from transformers import PreTrainedModel
+
+
 def load_base(settings: "Seq2SeqSettings") -> PreTrainedModel:
     """The encoder-decoder before training, in a precision that it can bear."""
     settings, config = without_overflow(settings), settings.base_config()
@@ -57,6 +51,9 @@ def load_base(settings: "Seq2SeqSettings") -> PreTrainedModel:
     return ft.load_pretrained(settings, **options)
 
 # %% ../../../nbs/lessons/07_seq2seq.ipynb #5631af0e
+from difflib import SequenceMatcher
+
+
 def _best_stretch(wanted: list[str], words: list[str]) -> tuple[float, int, int]:
     """The similarity to `wanted`, the start and the stop of the stretch of `words` that is most like it."""
     runs = SequenceMatcher(None, words, wanted, autojunk=False).get_matching_blocks()[:-1]
@@ -69,6 +66,11 @@ def _best_stretch(wanted: list[str], words: list[str]) -> tuple[float, int, int]
     return best
 
 # %% ../../../nbs/lessons/07_seq2seq.ipynb #bdf67613
+import re
+
+from .sponsors import Span, words_in
+
+
 def locate_span(quote: str, source: str, *, after: int = 0, min_similarity: float = 0.7) -> Span | None:
     """Where `quote` stands in `source`, allowing for copying slips; None if nothing is similar enough.
 
@@ -91,6 +93,9 @@ def locate_span(quote: str, source: str, *, after: int = 0, min_similarity: floa
     return Span(start, end, source[start:end])
 
 # %% ../../../nbs/lessons/07_seq2seq.ipynb #ad22d204
+from .sponsors import quotes_in
+
+
 def locate_sponsors(answer: str, text: str) -> list[Span | None]:
     """Where each read that `answer` quotes stands in `text`, with None for one that is not there."""
     spans: list[Span | None] = []
@@ -101,6 +106,9 @@ def locate_sponsors(answer: str, text: str) -> list[Span | None]:
     return spans
 
 # %% ../../../nbs/lessons/07_seq2seq.ipynb #8d769c30
+from .sponsors import is_sponsor_data, record_spans
+
+
 def add_span_scores(evaluation: ft.Evaluation, *, main: bool = True) -> None:
     """If the references are in the sponsor format, score the answers' spans. With `main`, F1 gives the verdict."""
     samples = evaluation.samples
@@ -124,6 +132,12 @@ def measure(model: PreTrainedModel, data: ft.PreparedData, settings: ft.LoraSett
     return evaluation
 
 # %% ../../../nbs/lessons/07_seq2seq.ipynb #b4155612
+import math
+from collections.abc import Sequence
+
+from .sponsors import example_of
+
+
 def advert_confidence(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str]
 ) -> list[float]:
