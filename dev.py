@@ -5,7 +5,8 @@ lab      open the course in JupyterLab
 test     run the tests and every cell of the notebooks, with the lessons shortened. In its place,
            --fast runs the tests alone,
            --slow what CI adds: the slow tests, the first lesson at full size, and some lessons in 16 bits,
-           --full every notebook at full size, with the asserts on results, and every family of models
+           --full every notebook at full size, with the asserts on results, and every family of models,
+           --gpu the fast path against the stock one on your card, and the shortened lessons
 lint     ruff, mypy, import-linter, and a check that the package and README match the notebooks
 export   rebuild the package and README from the notebooks
 site     build the website into _docs/, check its links and try it in Chromium; needs Quarto on PATH
@@ -158,6 +159,8 @@ def test(tier: str | None) -> list[int]:
             lessons_like_a_t4("nbs/lessons"),
             pytest(MAIN, "-m", "sweep"),
         ]
+    if tier == "gpu":
+        return [pytest(MAIN, "-m", "gpu"), run("nbdev_test", "--short", "--path", "nbs/lessons")]
     if tier == "slow":
         return [
             pytest(MAIN, "-m", "slow"),
@@ -212,7 +215,7 @@ def main() -> int:
     )
     parser.add_argument("job", choices=EXTRAS)
     tiers = parser.add_mutually_exclusive_group()
-    for tier in ("fast", "slow", "full"):
+    for tier in ("fast", "slow", "full", "gpu"):
         tiers.add_argument(
             f"--{tier}",
             dest="tier",

@@ -73,6 +73,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=48, help="prompts that are answered at once")
     parser.add_argument("--singles", type=int, default=12, help="prompts that are answered one by one")
     options = parser.parse_args()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # or on an H100 `generate` plans anew for every token
     run = ft.load_run(options.run)
     known = {each["prompt"] for each in run.report["samples"]["after"]}
     first, *prompts = [each["prompt"] for each in run.evaluation().samples if each["prompt"] not in known]

@@ -26,6 +26,7 @@ from trl import SFTConfig, SFTTrainer
 
 job, out = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
 set_seed(0)
+torch.backends.cuda.enable_cudnn_sdp(False)  # on an H100 it plans anew for every token
 tokenizer, dtype = (
     AutoTokenizer.from_pretrained(job["model"], padding_side="left"),
     getattr(torch, job["dtype"]),

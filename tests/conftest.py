@@ -3,10 +3,24 @@
 import gc
 import importlib.util
 import json
+import os
 
 import pytest
 from programs import missing
 from tiny import save_learner, save_tiny_model
+
+
+def pytest_configure(config):
+    """The tests compare exactly, so they are kept from a card's 16 bits. `-m gpu` runs some on it, in fp32."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return
+    from ft_notebooks import runtime
+
+    if runtime.detect_runtime().device != "cuda":
+        raise pytest.UsageError("PyTorch finds no CUDA card here.")
+    precisions = runtime.card_precisions()[::-1]
+    runtime.card_precisions = lambda: precisions
 
 
 @pytest.fixture(scope="session")

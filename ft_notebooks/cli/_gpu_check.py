@@ -150,6 +150,9 @@ class Check:
     tokens_per_second: float | None = None
     path: str | None = None
     seconds: float | None = None
+    reserved_gb: float | None = (
+        None  # PyTorch's own part of the peak on CUDA, which other programs leave alone
+    )
 
 
 def _problem(run: ft.Run, held_out: list[dict[str, str]]) -> str | None:
@@ -226,13 +229,15 @@ def _check(name: str, profile: str, changes: dict[str, Any], folder: Path, limit
 
     train = partial(recipe.train, rows, held_out, out=folder / "run", profile=profile, **changes)
     run, peak = _with_peak(estimate.device, lambda: _trained_with_a_stop(train, changes["max_steps"] // 2))
+    cards = range(torch.cuda.device_count()) if estimate.device == "cuda" else ()
+    reserved = sum(map(torch.cuda.max_memory_reserved, cards)) / 1e9 or None
     if not (problem := _problem(run, held_out)):
         # These raise InputError if they go wrong. An export verifies itself.
         run.generate("Go on.", max_new_tokens=4)
         whole = (run.folder / "model" / "config.json").exists()
         run.export(folder / "export", format="merged" if whole else "adapter")
     rate, path = (run.report["train"][key] for key in ("tokens_per_second", "path"))
-    return Check(name, problem, estimate.precision, estimate.total_gb, peak, rate, path)
+    return Check(name, problem, estimate.precision, estimate.total_gb, peak, rate, path, reserved_gb=reserved)
 
 # %% ../../nbs/api/cli/gpu_check.ipynb #af0086ef
 _CHILD = "import sys; from ft_notebooks.cli._gpu_check import _answer; _answer(sys.argv[1])"

@@ -72,7 +72,14 @@ def load(settings: ft.Settings, peer: Peer | None, **options: Any) -> PreTrained
         unsloth = import_module("unsloth").FastLanguageModel
         model, _ = unsloth.from_pretrained(settings.model, load_in_4bit="quantization_config" in options)
         targets = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-        return unsloth.get_peft_model(model, r=32, lora_alpha=64, target_modules=targets)
+        return unsloth.get_peft_model(
+            model,
+            r=32,
+            lora_alpha=64,
+            target_modules=targets,
+            use_gradient_checkpointing=False,
+            random_state=0,
+        )
     from ft_notebooks.models import load_model
 
     runtime = ft.detect_runtime(device=settings.device, precision=(peer or settings).precision)
@@ -117,7 +124,7 @@ def _peak_bytes() -> int:
 
 def timed(trainer: Trainer, tokens: int, held_out: Sequence[ft.Example] = ()) -> Result:
     """Train once. `tokens` counts those of every step but the first."""
-    from transformers import TrainerCallback
+    from transformers import PrinterCallback, TrainerCallback
 
     moments: list[float] = []
 
@@ -129,6 +136,7 @@ def timed(trainer: Trainer, tokens: int, held_out: Sequence[ft.Example] = ()) ->
 
         on_step_end = on_step_begin
 
+    trainer.remove_callback(PrinterCallback)
     trainer.add_callback(Clock())
     trainer.train()
     speed, peak = tokens / (sum(moments[3::2]) - sum(moments[2::2])), _peak_bytes() / 1e9
@@ -141,24 +149,28 @@ _T = TypeVar("_T")
 
 def _start(unsloth: bool) -> None:
     sys.stdout = sys.stderr
+    torch.backends.cuda.enable_cudnn_sdp(False)  # we do without its plans, so the peers may too
     if unsloth:
         import_module("unsloth")
 
 
 def apart(function: Callable[..., _T], *arguments: object, unsloth: bool = False) -> _T:
-    """Call `function` in a new process, which has the libraries imported already, or else `unsloth` first."""
+    """Call `function` in a new process, which imports `unsloth` first if asked to."""
     multiprocessing.set_forkserver_preload(["trl.trainer.sft_trainer", "ft_notebooks.training"])
-    context = multiprocessing.get_context("spawn" if unsloth or sys.platform != "linux" else "forkserver")
+    # Some libraries start CUDA as they are imported, and a forked process can then no longer use it.
+    forks = sys.platform == "linux" and not (unsloth or torch.cuda.is_available())
+    context = multiprocessing.get_context("forkserver" if forks else "spawn")
     with ProcessPoolExecutor(1, context, _start, (unsloth,)) as pool:
         return pool.submit(function, *arguments).result()
 
 # %% ../../nbs/api/cli/speed.ipynb #8151fca8
 def _trial(settings: ft.Settings, steps: int, peer: Peer | None) -> Result:
     data, size = ft.prepare_data(settings), settings.batch_size
-    tokens = list(data.train["tokens"])[: size * steps]
+    rows = data.train.select([index % len(data.train) for index in range(size * steps)])
+    tokens = list(rows["tokens"])
     # Each step's examples go longest first, so that the peer pads little.
     order = sorted(range(len(tokens)), key=lambda index: (index // size, -tokens[index]))
-    data = replace(data, train=data.train.select(order))
+    data = replace(data, train=rows.select(order))
     with tempfile.TemporaryDirectory() as folder:
         trainer = trainer_for(load(settings, peer), data, settings, folder, peer)
         return timed(trainer, sum(tokens[size:]), list(data.held_out))
@@ -166,7 +178,7 @@ def _trial(settings: ft.Settings, steps: int, peer: Peer | None) -> Result:
 
 def benchmark(model: str, device: str, precision: str) -> list[dict[str, object]]:
     """A line for each trainer: its speed, peak memory and held-out loss, or its `problem`."""
-    size, steps = (16, 6) if device == "cuda" else (4, 2)
+    size, steps = (16, 21) if device == "cuda" else (4, 2)
     rows = ft.Settings(data=ft.sample_path("english_chat_train.jsonl"), held_out=4, validation=0)
     settings = rows.replace(
         model=model, device=device, precision=precision, batch_size=size, micro_batch_tokens=4096

@@ -26,7 +26,7 @@ from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel, PreTra
 
 from .._internals.models import MADE_FROM_CONFIG, cache_argument
 from ..batching import common_prefix, length_groups
-from ..batching.attention import LONG_PREFIX, repeating_keys
+from ..batching.attention import LONG_PREFIX, repeating_keys, without_cudnn
 from ..constraints import Allowed, Constraint
 from ..data.conversations import Turn, in_api_form
 from ..errors import InputError
@@ -59,7 +59,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
         if any(module.training for module in model.modules()):  # setting them all takes as long as a token
             model.eval()
         try:
-            with torch.no_grad(), repeating_keys(model):
+            with torch.no_grad(), repeating_keys(model), without_cudnn():
                 yield
         finally:
             if was_training:

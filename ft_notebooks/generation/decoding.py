@@ -26,15 +26,9 @@ from ..models.loss import logits_at
 class _Pass:
     """Each slot adds `counts` tokens after its first `starts`, and attends among its first `end`."""
 
-    def __init__(self, starts: list[int], counts: list[int], end: int, device: torch.device) -> None:
-        sizes, firsts, self.count, self.width = (
-            torch.tensor(counts),
-            torch.tensor(starts),
-            len(counts),
-            max(counts),
-        )
-        if device.type != "cpu":  # cuDNN plans anew for each shape, so a card is shown few
-            self.width = 1 << (self.width - 1).bit_length()
+    def __init__(self, starts: list[int], counts: list[int], end: int) -> None:
+        sizes, firsts = torch.tensor(counts), torch.tensor(starts)
+        self.count, self.width = len(counts), max(counts)
         slots, offsets = (torch.arange(self.width) < sizes[:, None]).nonzero().T
         seen = torch.arange(end) <= (firsts[:, None] + torch.arange(self.width))[:, None, :, None]
         self.places = cache(
@@ -97,7 +91,7 @@ class _Slots:
         layers = [[pad(each.expand(slots, -1, -1, -1), more) for each in layer] for layer in kept]
         return _Slots(longest + _SPARE, layers)
 
-    def adding(self, starts: list[int], counts: list[int], device: torch.device) -> Callable[..., Tensor]:
+    def adding(self, starts: list[int], counts: list[int]) -> Callable[..., Tensor]:
         """The attention for a pack that adds `counts` tokens to the slots, after the first `starts` of each."""
         starts = [each - self.apart for each in starts]
         end = max(start + size for start, size in zip(starts, counts, strict=True))
@@ -105,8 +99,7 @@ class _Slots:
             more, self.room = end + _SPARE - self.room, end + _SPARE
             for layer in self.layers:
                 layer[:] = [pad(kept[: len(starts)], (0, 0, 0, more)) for kept in layer]
-        end = end if device.type == "cpu" else self.room  # few shapes again
-        this, numbers = _Pass(starts, counts, end, device), count()
+        this, numbers = _Pass(starts, counts, end), count()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, _: float) -> Tensor:
             if (number := next(numbers)) == len(self.layers):
@@ -135,7 +128,7 @@ def _logits(
     inputs = {
         "input_ids": torch.tensor([ids], device=model.device),
         "position_ids": torch.tensor([positions], device=model.device),
-        "pack_layout": slots.adding(starts, list(map(len, pieces)), model.device),
+        "pack_layout": slots.adding(starts, list(map(len, pieces))),
     }
     return logits_at(model, inputs, torch.tensor(places or [0], device=model.device))
 

@@ -88,9 +88,7 @@ def _plan(job: Job, notes: list[str], minutes: float | None) -> Plan:
         offloaded = job.tokens * job.config.num_hidden_layers * job.config.hidden_size * job.size / 1e9
         notes.append(f"Unsloth also keeps {offloaded:.1f} GB of activations in the computer's main memory.")
     if machine.device != "cpu":
-        notes.append(
-            "GPU figures are estimates that were never checked on a card. `ft-notebooks gpu-check` does that."
-        )
+        notes.append("The estimate may be low by a fifth. `ft-notebooks gpu-check` measures it on your card.")
     return Plan(
         model=job.settings.model,
         parameters=summary.total,

@@ -188,7 +188,7 @@ def footprint(job: Job) -> dict[str, float]:
     """The bytes of each part at the peak of a training step."""
     activations, logits, device = _activations(job), _logits(job), job.machine.device
     # The logits are gone before any layer's backward pass, which can then work in their place.
-    # GPU figures are unchecked, so they do not count on that.
+    # A card's allocator keeps their blocks, so its plan does not count on that.
     reused = logits if device == "cpu" else 0.0
     parts = {
         "weights": _weights(job),

@@ -24,7 +24,13 @@ from transformers.trainer_utils import TrainOutput
 from trl import SFTTrainer
 
 from ..batching import Collator, pack_batch
-from ..batching.attention import attending_in_packs, placed, repeating_keys, with_layout
+from ft_notebooks.batching.attention import (
+    attending_in_packs,
+    placed,
+    repeating_keys,
+    with_layout,
+    without_cudnn,
+)
 from ..errors import InputError
 from ..models.fast_path import STOCK, choose_path, longest_packed, takes_fast_path, why_not_packed
 from ..models.fused import FusedLayers, frozen_in_bf16
@@ -190,7 +196,8 @@ class FastSteps(MicroBatching):
             if self._fused is None or self._fused.is_stale():
                 self._fused = FusedLayers(self.model, bf16_products=self.precision == "mixed")
             layers = self._fused.in_use()
-        with layers, attending_in_packs(self.model) if self.packed else repeating_keys(self.model):
+        attention = attending_in_packs if self.packed else repeating_keys
+        with layers, attention(self.model), without_cudnn():
             yield
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:

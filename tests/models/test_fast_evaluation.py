@@ -12,6 +12,7 @@ from tiny_architectures import ARCHITECTURES, load_in, with_lora
 
 from ft_notebooks import generation
 from ft_notebooks.batching import Collator
+from ft_notebooks.batching.attention import placed
 from ft_notebooks.constraints import Constraint
 from ft_notebooks.evaluation import held_out_loss
 from ft_notebooks.generation import AnswerCache, decoding, generate
@@ -36,7 +37,10 @@ def lively(kind="llama", **config):
 
 def assert_same_answers(model, prompts=PROMPTS, *, tokenizer=None, packed=True, max_new_tokens=5, **options):
     tokenizer = tokenizer or tiny_tokenizer()
-    with patch.object(generation, "decode_packed", wraps=generation.decode_packed) as packs:
+    with (
+        patch.object(generation, "decode_packed", wraps=generation.decode_packed) as packs,
+        patch.object(generation, "_decoding_fault", return_value=None),  # a card's trial would hide a fault
+    ):
         alone = generate(
             model, tokenizer, prompts, max_new_tokens=max_new_tokens, **options | {"batch_size": 1}
         )
@@ -49,13 +53,15 @@ def assert_same_answers(model, prompts=PROMPTS, *, tokenizer=None, packed=True, 
 
 def assert_same_loss(model):
     with torch.no_grad():
-        losses = [model.eval()(**Collator(0)([each]), use_cache=False).loss.item() for each in EXAMPLES]
+        batches = (placed(Collator(0)([each]), model.device) for each in EXAMPLES)
+        losses = [model.eval()(**each, use_cache=False).loss.item() for each in batches]
     counts = [len(each["labels"]) - 3 for each in EXAMPLES]
     expected = sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
     assert held_out_loss(model, EXAMPLES, micro_batch_tokens=40) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("kind, config, reason", ARCHITECTURES, ids=[each[0] for each in ARCHITECTURES])
+@pytest.mark.gpu
 def test_loss_and_answers_match_for_each_architecture(kind, config, reason):
     model = lively(kind, **config)
     assert_same_loss(model)
@@ -63,6 +69,7 @@ def test_loss_and_answers_match_for_each_architecture(kind, config, reason):
 
 
 @pytest.mark.parametrize("kind, config, reason", ARCHITECTURES, ids=[each[0] for each in ARCHITECTURES])
+@pytest.mark.gpu
 def test_beams_read_a_shared_prefix_once_and_give_the_same_answers(kind, config, reason):
     # Capped logits are so close that rounding decides between beams.
     config = {name: value for name, value in config.items() if name != "final_logit_softcapping"}
@@ -73,6 +80,7 @@ def test_beams_read_a_shared_prefix_once_and_give_the_same_answers(kind, config,
 
 
 @pytest.mark.parametrize("load_in_4bit", [False, True])
+@pytest.mark.gpu
 def test_adapters_match(load_in_4bit):
     name = save_tiny_model("model", "qwen2", initializer_range=0.3)
     model = with_lora(load_in(name, load_in_4bit=load_in_4bit), dropout=0.5)
@@ -85,6 +93,7 @@ def test_adapters_match(load_in_4bit):
     assert model.training and not any("forward" in vars(layer) for layer in model.modules())
 
 
+@pytest.mark.gpu
 def test_16_bits_stay_close_to_fp32():
     model, tokenizer = lively(), tiny_tokenizer()
     loss, answers = held_out_loss(model, EXAMPLES), generate(model, tokenizer, PROMPTS, max_new_tokens=2)
@@ -96,6 +105,7 @@ def test_16_bits_stay_close_to_fp32():
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.gpu
 def test_answers_that_end_at_different_times_leave_the_others_alone(seed, monkeypatch):
     monkeypatch.setattr(decoding, "_SPARE", 2)
     chance, model = random.Random(seed), lively()
@@ -105,6 +115,7 @@ def test_answers_that_end_at_different_times_leave_the_others_alone(seed, monkey
     assert {answer.stopped for answer in answers} == {False, True}
 
 
+@pytest.mark.gpu
 def test_a_long_prefix_is_kept_once_and_takes_no_room_from_the_batch(monkeypatch):
     monkeypatch.setattr(decoding, "_SPARE", 2)
     monkeypatch.setattr(generation, "MOST_PROMPT_TOKENS_IN_A_BATCH", 1200)
@@ -134,6 +145,7 @@ def test_no_padding_and_no_ended_answer_is_computed(passes):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.gpu
 def test_drafts_and_kept_prefixes_never_change_an_answer(seed, monkeypatch):
     monkeypatch.setattr(decoding, "_SPARE", 2)
     chance, model, tokenizer = random.Random(seed), lively(), tiny_tokenizer()
@@ -192,6 +204,7 @@ def scale_adapters(model):
         lambda model: model.get_input_embeddings().register_forward_hook(lambda *given: -given[2]),
     ],
 )
+@pytest.mark.gpu
 def test_a_cache_notices_that_its_model_has_changed(change):
     model, tokenizer, cache = with_lora(lively()), tiny_tokenizer(), AnswerCache()
     before = generate(model, tokenizer, PROMPTS[3], max_new_tokens=6, cache=cache)

@@ -8,12 +8,13 @@ import torch
 from tiny import chat, save_tiny_model
 from tiny_architectures import ARCHITECTURES, EXPERTS, load_in, with_lora
 
-from ft_notebooks.batching import Collator, attention, pack_batch
+from ft_notebooks.batching import Collator, attention, pack_batch, pack_of
 from ft_notebooks.models import load_model, loss
 from ft_notebooks.models.fast_path import longest_measured_packed, why_not_packed
 from ft_notebooks.models.fused import fused_layers
 from ft_notebooks.planning.preflight import plan_training
 from ft_notebooks.preparation import prepare_data
+from ft_notebooks.runtime import detect_runtime
 from ft_notebooks.settings import Settings
 from ft_notebooks.templates import IGNORED
 from ft_notebooks.training import fit, make_trainer
@@ -28,7 +29,8 @@ def assert_one_step_is_exact(model, settings):
     counts = [sum(label != IGNORED for label in labels[1:]) for labels in data.train["labels"]]
     expected = 0
     for example, count in zip(data.train, counts, strict=True):
-        part = reference(**Collator(0)([example]), use_cache=False).loss * count / sum(counts)
+        part = reference(**attention.placed(Collator(0)([example]), model.device), use_cache=False).loss
+        part = part * count / sum(counts)
         part.backward()
         expected += part.item()
 
@@ -53,10 +55,11 @@ def one_step(model, **changes):
         "batch_size": 5,
         "micro_batch_tokens": 110,
     }
-    return Settings(model=model, max_steps=1, device="cpu", max_length=200, **(basics | changes))
+    return Settings(model=model, max_steps=1, max_length=200, **(basics | changes))
 
 
 @pytest.mark.parametrize("kind, config, reason", ARCHITECTURES, ids=[each[0] for each in ARCHITECTURES])
+@pytest.mark.gpu
 def test_loss_and_gradients_match_for_each_architecture(kind, config, reason, capsys):
     name = save_tiny_model("model", kind, initializer_range=0.1, **config)
     assert_one_step_is_exact(load_model(name), one_step(name))
@@ -66,6 +69,7 @@ def test_loss_and_gradients_match_for_each_architecture(kind, config, reason, ca
 
 @pytest.mark.parametrize("load_in_4bit", [False, True])
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.gpu
 def test_lora_matches_peft(load_in_4bit, checkpointing, monkeypatch):
     monkeypatch.setattr(loss, "chunk_size", lambda device: 7)
     name = save_tiny_model("model", "qwen2", initializer_range=0.1)
@@ -92,6 +96,7 @@ def test_an_expert_balance_loss_is_added_once(capsys):
     assert "balance loss" in capsys.readouterr().out
 
 
+@pytest.mark.gpu
 def test_trained_tokens_inside_the_shared_prefix_count_once_per_example(tiny_llama, monkeypatch):
     monkeypatch.setattr(loss, "chunk_size", lambda device: 7)
     settings = one_step(tiny_llama, data=[*ROWS[:4], ROWS[1]], train_on_prompts=True)
@@ -112,6 +117,7 @@ def test_lora_dropout_gives_pefts_gradients_for_the_same_draws(tiny_llama):
 
 
 @pytest.mark.parametrize("load_in_4bit", [False, True])
+@pytest.mark.gpu
 def test_mixed_precision_stays_close_to_fp32(tiny_llama, load_in_4bit):
     losses = []
     for precision, dtype in [("fp32", torch.float32), ("bf16", torch.bfloat16)]:
@@ -122,6 +128,30 @@ def test_mixed_precision_stays_close_to_fp32(tiny_llama, load_in_4bit):
         losses.append(fit(trainer).losses)
         assert trainer.packed
     assert losses[1] == pytest.approx(losses[0], abs=0.03) and losses[0][0] - losses[0][-1] > 0.1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("prefix, lengths", [(0, [70]), (9, [3, 40, 17]), (0, [600, 5]), (300, [3, 9, 5, 7])])
+def test_attention_in_16_bits_is_that_of_each_example_alone(prefix, lengths, dtype):
+    torch.manual_seed(0)
+    pack = pack_of([torch.tensor([0] * prefix + [own] * own) for own in lengths])
+    layout, device = attention.Layout(pack["places"], pack["lengths"]), detect_runtime().device
+    given = [torch.randn(pack["input_ids"].numel(), heads, 64).to(dtype) for heads in (6, 2, 2)]
+    slopes = torch.randn(given[0].shape)
+
+    def outcome(attend, *where):
+        inputs = [each.detach().to(*where).requires_grad_() for each in given]
+        output = attend(*inputs).cpu().double()
+        return [output, *(each.cpu().double() for each in torch.autograd.grad(output, inputs, slopes))]
+
+    def alone(*inputs):
+        examples = ([each[places][None] for each in inputs] for places in layout.examples)
+        return torch.cat([attention._causal(*each, 0.125, 0) for each in examples])[layout.owners]
+
+    found = outcome(lambda *inputs: layout(*inputs, 0.125, 0), device)
+    for ours, exact in zip(found, outcome(alone, torch.float64), strict=True):
+        assert (ours - exact).norm() < 2 * torch.finfo(dtype).eps * exact.norm()
 
 
 def test_logits_altered_without_a_word_in_the_config_are_noticed(tiny_llama):
@@ -181,6 +211,7 @@ def test_packs_hold_every_example_once_and_keep_to_the_budget(seed):
 
 
 @pytest.mark.parametrize("budget", [110, 9999])
+@pytest.mark.gpu
 def test_a_cards_padded_attention_matches(tiny_llama, monkeypatch, budget):
     monkeypatch.setattr(attention, "_on_cpu", attention._on_card)
     rows = [*ROWS, chat("Say it back to me: " + "la " * 40, "done")]
@@ -189,6 +220,7 @@ def test_a_cards_padded_attention_matches(tiny_llama, monkeypatch, budget):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.gpu
 def test_a_long_prefix_is_computed_once_in_a_step_and_is_planned_for(tiny_llama, monkeypatch, checkpointing):
     packs, real = [], attention._with_mask
     monkeypatch.setattr(

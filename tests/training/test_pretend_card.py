@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from pretend_card import CARD, PretendCard
-from tiny import save_tiny_model, tiny_tokenizer
+from tiny import save_tiny_model, sums, tiny_tokenizer
 from tiny_architectures import with_lora
 
 from ft_notebooks import generation
@@ -15,7 +15,10 @@ from ft_notebooks.evaluation import held_out_loss
 from ft_notebooks.models import load_model
 from ft_notebooks.models.fused import fused_layers
 from ft_notebooks.models.loss import summed_loss
+from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes.long_context._evaluation import losses_by_position
+from ft_notebooks.settings import Settings
+from ft_notebooks.training import fit, make_trainer
 
 EXAMPLES = [
     {"input_ids": ids, "labels": ids} for ids in ([3, 4, *range(size, 2 * size)] for size in range(8, 16))
@@ -33,9 +36,8 @@ def attention_calls(monkeypatch):
     calls, usual = [], torch.nn.functional.scaled_dot_product_attention
 
     def noting(query, key, value, attn_mask=None, *args, **options):
-        calls.append(
-            {"queries": query.shape[-2], "keys": key.shape[-2], "mask": attn_mask is not None, **options}
-        )
+        cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+        calls.append({"mask": attn_mask is not None, "cudnn": cudnn, **options})
         return usual(query, key, value, attn_mask, *args, **options)
 
     for module in (torch.nn.functional, attention, generation.decoding):
@@ -77,7 +79,14 @@ def test_measuring_and_answering_give_what_the_cpu_gives(model, attention_calls)
         found = results()
     assert rows.called and found[0] == answers and found[1:] == pytest.approx(losses, abs=1e-5)
     assert not any(call.get("enable_gqa") for call in attention_calls), "only the math kernel could do that"
-    assert len({call["keys"] for call in attention_calls if call["queries"] == 2 and call["mask"]}) <= 2
+    assert not any(call["cudnn"] for call in attention_calls) and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_training_leaves_cudnn_out_too(tiny_llama, attention_calls):
+    rows = sums(6)
+    settings = Settings(model=tiny_llama, data=rows[:4], eval_data=rows[4:], max_steps=1, fast_path=False)
+    fit(make_trainer(load_model(tiny_llama), prepare_data(settings), settings, "run"))
+    assert attention_calls and not any(call["cudnn"] for call in attention_calls)
 
 
 def test_decoding_that_goes_wrong_on_a_card_is_not_used(model, monkeypatch, capsys):

@@ -124,6 +124,7 @@ def test_loss_and_gradients_are_those_of_the_stock_trainer(kind, config, changes
 
 @pytest.mark.parametrize("prefix", [3, 250, 600])  # each takes another kind of attention
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.gpu
 def test_packs_store_a_prompt_once_and_give_each_answer_its_own_likelihood(prefix, seed):
     model = load_model(save_tiny_model("model", "llama", max_position_embeddings=1024))
     torch.manual_seed(seed)
@@ -137,7 +138,8 @@ def test_packs_store_a_prompt_once_and_give_each_answer_its_own_likelihood(prefi
         tokens += len(prompt) + sum(map(len, answers))
     with torch.no_grad():
         (pack,) = _trainer._pieces_of(Collator(0)(examples), 1000, packed=True)
-        logits = [model(torch.tensor([each["input_ids"]])).logits[0, :-1] for each in examples]
+        ids = (torch.tensor([each["input_ids"]], device=model.device) for each in examples)
+        logits = [model(each).logits[0, :-1].cpu() for each in ids]
     alone = [
         -cross_entropy(own, torch.tensor(e["labels"][1:]), reduction="sum")
         for own, e in zip(logits, examples, strict=True)
