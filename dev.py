@@ -151,6 +151,9 @@ def lessons_like_a_t4(*paths: str) -> int:
 
 
 def test(tier: str | None) -> list[int]:
+    if tier == "gpu":
+        return [pytest(MAIN, "-m", "gpu"), run("nbdev_test", "--short", "--path", "nbs/lessons")]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the others check what a CPU gives
     if tier == "full":
         return [
             run("nbdev_test"),
@@ -159,8 +162,6 @@ def test(tier: str | None) -> list[int]:
             lessons_like_a_t4("nbs/lessons"),
             pytest(MAIN, "-m", "sweep"),
         ]
-    if tier == "gpu":
-        return [pytest(MAIN, "-m", "gpu"), run("nbdev_test", "--short", "--path", "nbs/lessons")]
     if tier == "slow":
         return [
             pytest(MAIN, "-m", "slow"),

@@ -178,7 +178,7 @@ def _trial(settings: ft.Settings, steps: int, peer: Peer | None) -> Result:
 
 def benchmark(model: str, device: str, precision: str) -> list[dict[str, object]]:
     """A line for each trainer: its speed, peak memory and held-out loss, or its `problem`."""
-    size, steps = (16, 21) if device == "cuda" else (4, 2)
+    size, steps = (16, 11) if device == "cuda" else (4, 2)
     rows = ft.Settings(data=ft.sample_path("english_chat_train.jsonl"), held_out=4, validation=0)
     settings = rows.replace(
         model=model, device=device, precision=precision, batch_size=size, micro_batch_tokens=4096

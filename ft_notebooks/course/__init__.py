@@ -19,7 +19,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from ..errors import InputError
+from ..errors import InputError, clear_frames
 from ..runtime.messages import log
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ def _explain(
             if isinstance(error, InputError)
             else "Stopped. Run this cell again when you are ready."
         )
+        clear_frames(error)
         vars(error)["_render_traceback_"] = lambda: [said]  # IPython shows this in place of the traceback
     shell.showtraceback((kind, error, trace), tb_offset=tb_offset)
 
@@ -51,12 +52,14 @@ def start_lesson(*, use_drive: bool = False) -> None:
     """Call this before importing the libraries. On Colab, `use_drive` keeps the runs in Google Drive.
 
     The stop button and bad input then give a message and no traceback, and the libraries draw no
-    progress widgets, which a saved notebook cannot show.
+    progress widgets, which a saved notebook cannot show. On a GPU, the plain libraries run no kernel from the Hub.
     """
     if "google.colab" in sys.modules:
         _set_up_colab(use_drive)
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
+    if os.environ.get("FT_NOTEBOOKS_HUB_KERNELS") != "1":
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")
     if shell := "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
         shell.set_custom_exc((KeyboardInterrupt, InputError, NameError, FrozenInstanceError), _explain)
 

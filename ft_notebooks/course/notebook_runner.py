@@ -22,6 +22,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
+from unittest.mock import patch
 
 if TYPE_CHECKING:
     from jupyter_client.manager import AsyncKernelManager
@@ -122,6 +123,9 @@ def _run_in_kernel(cells: list[NotebookNode], environment: dict[str, str]) -> st
     return f"  ({max(readings + after_cells):.1f} GB at most, {after_cells[-1]:.1f} GB at the end)"
 
 # %% ../../nbs/api/course/notebook_runner.ipynb #5071b24f
+_NO_CARD = {"CUDA_VISIBLE_DEVICES": ""}
+
+
 def _run_cells(sources: Sequence[str], folder: str) -> None:
     import torch
     from IPython.core.interactiveshell import InteractiveShell
@@ -139,9 +143,16 @@ def _run_cells(sources: Sequence[str], folder: str) -> None:
             raise RuntimeError(f"in this cell:\n{source}\n\n{''.join(traceback.format_exception(error))}")
 
 
+def _start_forking() -> None:
+    from multiprocessing import forkserver
+
+    forkserver.set_forkserver_preload(["ft_notebooks.recipe", "ft_notebooks.export", "IPython"])
+    with patch.dict(os.environ, _NO_CARD):  # those imports would start CUDA, which a fork cannot use
+        forkserver.ensure_running()
+
+
 def _run_in_fork(cells: Sequence[NotebookNode]) -> None:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ft_notebooks.recipe", "ft_notebooks.export", "IPython"])
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as child:
         child.submit(_run_cells, [cell.source for cell in cells], folder).result()
 
@@ -155,6 +166,10 @@ def _is_lesson(path: Path) -> bool:
     return path.resolve().parent.name == "lessons"
 
 
+def _is_forked(path: Path, mode: _Mode, first: str) -> bool:
+    return mode == "short" and not (first or _is_lesson(path)) and sys.platform == "linux"
+
+
 def _execute(path: Path, mode: _Mode, first: str, threads: dict[str, str]) -> tuple[str, str]:
     """Run one notebook, if it has code. Returns the outcome, and what else there is to say."""
     import nbformat
@@ -162,7 +177,7 @@ def _execute(path: Path, mode: _Mode, first: str, threads: dict[str, str]) -> tu
     notebook = nbformat.read(path, as_version=4)
     if not (cells := _code_cells(notebook)):
         return "no code", ""
-    if mode == "short" and not (first or _is_lesson(path)) and sys.platform == "linux":
+    if _is_forked(path, mode, first):
         _run_in_fork(cells)
         return "passed", ""
     if mode in _SHORTENED:
@@ -175,6 +190,8 @@ def _execute(path: Path, mode: _Mode, first: str, threads: dict[str, str]) -> tu
     environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"} | threads
     if not _is_lesson(path):  # a lesson sees to this itself
         environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    if "api" in path.parts:  # its examples are exact, as only fp32 is
+        environment |= _NO_CARD
     memory = _run_in_kernel(cells, environment)
     if mode == "save":
         notebook.metadata = {
@@ -223,6 +240,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     paths = sorted(_find(arguments.path), key=_is_lesson, reverse=True)  # the slow ones first
     alone = [path for path in paths if _is_lesson(path) and mode not in _SHORTENED]
     sharing = [path for path in paths if path not in alone]
+    if any(_is_forked(path, mode, first) for path in paths):
+        _start_forking()
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 2 if mode in _SHORTENED else 4)) as pool:
         outcomes = list(pool.map(lambda path: _test(path, mode, first, OMP_NUM_THREADS="1"), sharing))
     outcomes += [_test(path, mode, first) for path in alone]

@@ -8,7 +8,6 @@ __all__ = ['T4_GB', 'BUNDLED', 'COMFORTABLE', 'machine_for', 'find_config', 'job
 
 # %% ../../nbs/api/planning/preflight.ipynb #54d558cc
 import re
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -25,7 +24,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from ..batching import common_prefix
 from ..batching.attention import LONG_PREFIX
 from ..checks.report import column_of
-from ..errors import InputError, causes
+from ..errors import InputError, clear_frames
 from ..models import loader_for, planned_bytes
 from ._footprint import Job, Machine, advice, savings, total_gb
 from ..preparation import PreparedData
@@ -256,14 +255,17 @@ def _what_to_do(job: Job | None) -> str:
 # %% ../../nbs/api/planning/preflight.ipynb #056ac1a2
 @contextmanager
 def out_of_memory_advice(job: Job | None) -> Iterator[None]:
-    """Turn running out of memory into an `InputError` that says what to change."""
+    """Turn running out of memory into an `InputError` that says what to change. A stop leaves no tensor behind."""
     try:
         yield
+    except (KeyboardInterrupt, InputError) as error:
+        clear_frames(error)
+        raise
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error))):
             raise
-        for cause in causes(error):  # a notebook holds on to the last error, and so to its frames' tensors
-            traceback.clear_frames(cause.__traceback__)
+        clear_frames(error)
+        error.__traceback__ = None  # the functions in it may hold the model too
         raise InputError(f"The run ran out of memory (OOM). {_what_to_do(job)}") from error
 
 # %% ../../nbs/api/planning/preflight.ipynb #d738a395

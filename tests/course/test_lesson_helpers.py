@@ -2,6 +2,7 @@
 
 import io
 import os
+import weakref
 
 import matplotlib.pyplot as plt
 import pytest
@@ -47,6 +48,18 @@ def test_a_stop_or_bad_input_gives_advice_and_still_fails_the_cell(
     assert not shell.run_cell(code).success
     printed = capsys.readouterr().out
     assert shown in printed and ("Traceback" in printed) == traceback
+
+
+def test_a_stopped_cell_holds_on_to_no_model(monkeypatch, tmp_path):
+    shells = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    shell = shells(ipython_dir=str(tmp_path), user_ns={"model": set()})
+    monkeypatch.setattr("IPython.get_ipython", lambda: shell)
+    start_lesson()
+    model = weakref.ref(shell.user_ns["model"])
+    result = shell.run_cell("def fit(model):\n    raise KeyboardInterrupt\nfit(model)")
+    shell.run_cell("model = None")
+    assert result.error_in_exec.__traceback__ and model() is None
 
 
 @pytest.mark.parametrize("name", DIAGRAMS)

@@ -114,3 +114,15 @@ def test_a_solution_is_run_and_checked_but_not_saved(tmp_path, capsys):
 def test_a_cell_that_cannot_run_twice_is_found(tmp_path):
     write(lesson := tmp_path / "lessons" / "a.ipynb", "model = 1", "del model")
     assert [main(["--path", str(lesson), way]) for way in ("--short", "--twice")] == [0, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", [[], ["--short"]])
+def test_only_the_lessons_see_a_card(tmp_path, monkeypatch, way):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    for folder, seen in [("api", ""), ("lessons", "0")]:
+        write(
+            tmp_path / folder / "a.ipynb", f"import os\nassert os.environ['CUDA_VISIBLE_DEVICES'] == {seen!r}"
+        )
+    script = "import sys; from ft_notebooks.course.notebook_runner import main; sys.exit(main())"
+    assert subprocess.call([sys.executable, "-c", script, "--path", tmp_path, *way]) == 0

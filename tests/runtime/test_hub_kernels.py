@@ -1,4 +1,4 @@
-"""bitsandbytes runs no code from the Hub unless the user opts in."""
+"""No library runs code from the Hub unless the user opts in."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from ft_notebooks import _keep_kernels_local
+from ft_notebooks.course import start_lesson
 
 
 def kernels_that_bitsandbytes_asks_for():
@@ -45,3 +46,14 @@ def test_importing_the_package_is_enough_and_imports_nothing_heavy():
     done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
     assert done.returncode == 0 and "kernels-community" not in done.stderr, done.stderr
     assert all(name in done.stdout for name in kernels_that_bitsandbytes_asks_for())
+
+
+@pytest.mark.parametrize("opted_in", [False, True])
+def test_a_lessons_plain_cells_get_no_kernel_either(opted_in, monkeypatch):
+    from transformers.integrations import hub_kernels
+
+    if not callable(getattr(hub_kernels, "_kernels_enabled", None)):
+        pytest.skip("this version of transformers fetches kernels only when asked to")
+    monkeypatch.setattr(os, "environ", {"FT_NOTEBOOKS_HUB_KERNELS": "1" if opted_in else ""})
+    start_lesson()
+    assert hub_kernels._kernels_enabled() == opted_in

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -244,3 +245,17 @@ def test_the_trial_is_kept_out_of_a_count_of_activations(tiny_llama, monkeypatch
     usual = kept()
     monkeypatch.setattr(FastSteps, "_is_proven_device", lambda self: False)
     assert kept() == usual > 0
+
+
+@pytest.mark.parametrize("case", ["lora", "router"])
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_a_stopped_run_leaves_no_model_behind_even_while_its_error_is_kept(case, kind, bases):
+    class Stop(TrainerCallback):
+        def on_step_begin(self, _, state, *__, model, **___):
+            self.weights = weakref.ref(model.get_input_embeddings().weight)
+            if state.global_step:
+                raise kind
+
+    with pytest.raises((KeyboardInterrupt, InputError)) as kept:
+        train(case, bases, "run", callbacks=[stop := Stop()], **BRIEF)
+    assert kept.value.__traceback__ and stop.weights() is None
