@@ -231,12 +231,15 @@ def _check(name: str, profile: str, changes: dict[str, Any], folder: Path, limit
     run, peak = _with_peak(estimate.device, lambda: _trained_with_a_stop(train, changes["max_steps"] // 2))
     cards = range(torch.cuda.device_count()) if estimate.device == "cuda" else ()
     reserved = sum(map(torch.cuda.max_memory_reserved, cards)) / 1e9 or None
+    rate, path = (run.report["train"][key] for key in ("tokens_per_second", "path"))
     if not (problem := _problem(run, held_out)):
         # These raise InputError if they go wrong. An export verifies itself.
         run.generate("Go on.", max_new_tokens=4)
-        whole = (run.folder / "model" / "config.json").exists()
+        del run  # an export loads a model of its own, and the card need not hold two
+        ft.free_memory()
+        whole = (folder / "run" / "model" / "config.json").exists()
+        run = ft.load_run(folder / "run", device=changes["device"], precision=settings.precision)
         run.export(folder / "export", format="merged" if whole else "adapter")
-    rate, path = (run.report["train"][key] for key in ("tokens_per_second", "path"))
     return Check(name, problem, estimate.precision, estimate.total_gb, peak, rate, path, reserved_gb=reserved)
 
 # %% ../../nbs/api/cli/gpu_check.ipynb #af0086ef

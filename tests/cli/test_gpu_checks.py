@@ -1,6 +1,7 @@
 """The GPU checks' own code, run on the CPU with tiny models."""
 
 import json
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from tiny import save_tiny_model
 from tiny_pairs import save_tiny_pair_model
+from transformers import PreTrainedModel
 
 from ft_notebooks.cli import _gpu_check, main, speed
 from ft_notebooks.cli._gpu_check import Check, Limits, check_gpu, check_recipe
@@ -30,7 +32,7 @@ def in_this_process(monkeypatch):
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.slow
 def test_each_recipe_is_checked_on_examples_as_long_as_planned(
-    name, tiny_llama, tmp_path, in_this_process, capsys
+    name, tiny_llama, tmp_path, in_this_process, capsys, monkeypatch
 ):
     changes = SMALL | {"model": tiny_llama}
     if name == "seq2seq":
@@ -40,6 +42,15 @@ def test_each_recipe_is_checked_on_examples_as_long_as_planned(
             "model": save_tiny_model(tmp_path / "short", "llama", max_position_embeddings=64),
             "backend": "transformers",
         }
+    loaded, load = weakref.WeakSet(), PreTrainedModel.from_pretrained.__func__
+
+    def alone(cls, *args, **kwargs):
+        assert not any(list(each.parameters()) for each in loaded), "a card would hold two models"
+        model, info = load(cls, *args, **kwargs)
+        loaded.add(model)
+        return model, info
+
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(alone))
     check = check_recipe(name, "quick", **changes)
 
     assert check.problem is None and check.precision in ("fp32", "mixed")
