@@ -56,7 +56,8 @@ def job_for(recipe: str, settings: ft.Settings, peer: Peer, answers_at_once: int
         "load_best_model_at_end",
     )
     arguments = peer.arguments(settings, model) | {name: getattr(ours, name) for name in same}
-    arguments |= {"save_strategy": "best", "metric_for_best_model": "eval_loss", "save_total_limit": 1}
+    if ours.load_best_model_at_end:
+        arguments |= {"save_strategy": "best", "metric_for_best_model": "eval_loss", "save_total_limit": 1}
     arguments |= {"padding_free": peer.layout == "packed", "train_sampling_strategy": "random"}
     lora = settings if isinstance(settings, ft.LoraSettings) else None
     return {

@@ -114,8 +114,8 @@ def advice_on_curve(validation: Sequence[ValidationLoss]) -> str:
     best = min(validation, key=lambda each: each["loss"])
     if last["loss"] > 1.1 * best["loss"] + 0.01:
         return (
-            f"It was overfitting: the validation loss rose after step {best['step']:,}, whose weights are kept. "
-            "More rows would help, and more steps would not."
+            f"The validation loss rose after step {best['step']:,}. If rows were repeated, it was overfitting, and "
+            "more rows would help. In one pass, suspect too few validation rows or too high a learning rate."
         )
     if best is last and last["loss"] < 0.95 * earlier["loss"] - 0.01:
         return "It was still improving: the validation loss was falling at the end. Try more epochs."

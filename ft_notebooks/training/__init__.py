@@ -269,14 +269,14 @@ def _datasets(
     train, validation = split_for_validation(data, settings)
     units = trainer_class.units_of(train)
     repeats = _repeat_few_rows(config, settings, len(units), validates=validation is not None)
-    steps = _run_length(config, len(units))[0]
+    steps, epochs = _run_length(config, len(units))
     _shorten_warmup(config, steps)
     if validation is None:
         refuse_choosing(settings, config.load_best_model_at_end)
     else:
         # Within an epoch the loss of a few validation rows is mostly noise, which must not end the run.
         epoch = math.ceil(len(units) / config.train_batch_size) if repeats else 0
-        schedule_validation(config, settings, steps, len(validation), least=epoch)
+        schedule_validation(config, settings, steps, len(validation), epochs, least=epoch)
     patience = settings.patience or (_PATIENCE if repeats and config.load_best_model_at_end else None)
     measured = trainer_class.units_of(data.held_out if validation is None else validation)
     rows = sorted(set(validation["row"])) if validation and "row" in validation.column_names else []
@@ -493,10 +493,7 @@ def fit(trainer: Trainer) -> TrainingLog:
         vars(trainer.throughput).update(found["throughput"] if found else {"tokens": 0, "seconds": 0.0})
         if is_finished(folder):
             log.info("That run is finished, so its weights are loaded and it is not trained again.")
-            if done >= steps:
-                _take_up(trainer, checkpoint)
-            else:  # its last checkpoint has been deleted
-                _take_up(trainer, folder, weights=folder / "model")
+            _take_up(trainer, checkpoint if done >= steps else folder, weights=folder / "model")
             return replace(_stored_log(folder), validation_rows=trainer.validation_rows)
         if found:
             log.info(

@@ -64,15 +64,17 @@ def _interval(steps: int, examples: int, batch_size: int) -> int:
 
 
 def schedule_validation(
-    config: TrainingArguments, settings: Settings, steps: int, examples: int, least: int = 0
+    config: TrainingArguments, settings: Settings, steps: int, examples: int, epochs: float, least: int = 0
 ) -> None:
-    """Have a run of `steps` measure its validation `examples`, `least` steps apart or more, and keep its best step."""
+    """Have a run of `steps` measure its validation `examples`, `least` steps apart or more, and perhaps keep the best."""
     if config.eval_strategy == "no":  # or `trainer_args` have set a schedule
         config.eval_strategy = IntervalStrategy.STEPS
         config.eval_steps = settings.validate_steps or max(
             least, _interval(steps, examples, settings.batch_size)
         )
-    if settings.keep_best and config.save_strategy != "no" and not config.metric_for_best_model:
+    # One pass cannot overfit. There an earlier step wins by the luck of a few rows, and has learned less.
+    chooses = settings.keep_best and (epochs > 1 or settings.patience)
+    if chooses and config.save_strategy != "no" and not config.metric_for_best_model:
         config.load_best_model_at_end = True
         config.metric_for_best_model, config.greater_is_better = "eval_loss", False
 

@@ -35,7 +35,7 @@ def test_few_rows_are_repeated_within_a_bound(tiny_llama, rows, batch, epochs, v
     model = ft.add_adapters(ft.load_base(settings), settings)
     trainer = ft.make_trainer(model, ft.prepare_data(settings), settings, "run")
     assert (trainer.args.max_steps, trainer.args.num_train_epochs) == (-1, epochs)
-    assert trainer.args.load_best_model_at_end == validates
+    assert trainer.args.load_best_model_at_end == (validates and epochs > 1)
     assert (
         not trainer.early_stopping.patience or trainer.args.eval_steps >= len(trainer.train_dataset) / batch
     )

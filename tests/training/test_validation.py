@@ -11,6 +11,7 @@ from ft_notebooks.evaluation import held_out_loss
 from ft_notebooks.preparation import prepare_data
 from ft_notebooks.recipes import full, lora
 from ft_notebooks.settings import Settings
+from ft_notebooks.training.trainers import ChatTrainer
 from ft_notebooks.training.validation import split_for_validation
 
 TESTS = Path(__file__).parents[1]
@@ -76,6 +77,13 @@ def test_an_overfitting_run_stops_early_with_its_best_weights_and_resumes_exactl
 
     Path("broken/report.json").unlink()  # as if it was killed between stopping and saving
     assert_same_run(overfit(tiny_llama, "broken"), unbroken)
+
+
+@pytest.mark.parametrize("steps, patience, goes_back", [(7, None, False), (7, 9, True), (14, None, True)])
+def test_one_pass_ends_with_its_last_step(tiny_llama, monkeypatch, steps, patience, goes_back):
+    monkeypatch.setattr(ChatTrainer, "validation_loss", lambda self, _: float(self.state.global_step))
+    run = overfit(tiny_llama, "run", batch_size=1, max_steps=steps, patience=patience)
+    assert run.report["train"]["best_step"] == (2 if goes_back else None)
 
 
 def test_patience_without_validation_rows_is_refused(tiny_llama):
