@@ -6,17 +6,19 @@ Each measurement runs in a process of its own, with an empty cache. Imports and 
 are not timed. Both sides read the file, render it, tokenize it and mask everything but the answers.
 """
 
-import argparse
 import json
+import multiprocessing
 import random
 import resource
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+from turns import OURS, clocked, parser_for, take_turns
 
 from ft_notebooks.data import load_data, sample_path
 from ft_notebooks.templates import load_tokenizer
@@ -37,13 +39,13 @@ def write_rows(path: Path, count: int) -> None:
             file.write(json.dumps({"messages": messages}, ensure_ascii=False) + "\n")
 
 
-def ours(path: Path, tokenizer: Any, scratch: str) -> Callable[[], int]:
+def ours(path: Path, tokenizer: PreTrainedTokenizerBase, scratch: str) -> Callable[[], int]:
     from ft_notebooks.checks import check_data
 
     return lambda: len(check_data(path, tokenizer=tokenizer).examples)
 
 
-def trl(path: Path, tokenizer: Any, scratch: str) -> Callable[[], int]:
+def trl(path: Path, tokenizer: PreTrainedTokenizerBase, scratch: str) -> Callable[[], int]:
     from datasets import Dataset
     from transformers import LlamaConfig, LlamaForCausalLM
     from trl import SFTConfig, SFTTrainer
@@ -59,35 +61,29 @@ def trl(path: Path, tokenizer: Any, scratch: str) -> Callable[[], int]:
     return prepare
 
 
-def measure(side: str, path: Path) -> dict[str, float]:
+def measure(side: str, path: Path, count: int) -> tuple[float, float]:
+    """The seconds, and the peak in GB."""
     with tempfile.TemporaryDirectory() as scratch:
-        prepare = {"ours": ours, "trl": trl}[side](path, load_tokenizer(MODEL), scratch)
-        started = time.perf_counter()
-        examples = prepare()
-        seconds = time.perf_counter() - started
+        seconds, examples = clocked((ours if side == OURS else trl)(path, load_tokenizer(MODEL), scratch))
+    assert examples == count
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"examples": examples, "seconds": seconds, "gigabytes": peak / 1e9}
+    return seconds, peak / 1e9
+
+
+def in_a_new_process(side: str, path: Path, count: int) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, side, path, count).result()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__, turns=1)
     parser.add_argument("--rows", nargs="+", type=int, default=[30_000, 300_000])
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.measure:
-        print(json.dumps(measure(arguments.measure[0], Path(arguments.measure[1]))))
-        return
-    print("| Rows | Ours | Peak memory | TRL | Peak memory | TRL's time / ours |\n|---|---|---|---|---|---|")
-    for count in arguments.rows:
+    options = parser.parse_args()
+    for count in options.rows:
         with tempfile.TemporaryDirectory() as scratch:
             write_rows(path := Path(scratch, "rows.jsonl"), count)
-            commands = [[sys.executable, __file__, "--measure", side, str(path)] for side in ("ours", "trl")]
-            results = [json.loads(subprocess.check_output(command).splitlines()[-1]) for command in commands]
-        assert all(result["examples"] == count for result in results), results
-        cells = " | ".join(f"{result['seconds']:.1f} s | {result['gigabytes']:.2f} GB" for result in results)
-        print(f"| {count:,} | {cells} | {results[1]['seconds'] / results[0]['seconds']:.2f} |", flush=True)
+            sides = {side: partial(in_a_new_process, side, path, count) for side in (OURS, "TRL")}
+            take_turns(f"{count:,} rows", sides, options.turns, lambda peak, _: f"{peak:.2f} GB")
 
 
 if __name__ == "__main__":
