@@ -3,7 +3,7 @@
     python benchmarks/router_speed.py RUN
 
 Both answer the run's held-out prompts, from text to text. Each turn starts with nothing to draft from, and with one
-other prompt that is not timed.
+other prompt that is not timed. Token by token is `model.generate`, which drafts nothing.
 """
 
 from functools import partial
@@ -27,17 +27,16 @@ def main() -> None:
     models = {OURS: run.model, "the dense model": router.load_base(run.settings)}
     first, *prompts = [sample["prompt"] for sample in run.evaluation().samples]
 
-    def turn(model: PreTrainedModel, calls: list[list[str]]) -> tuple[float, int]:
-        answers = partial(ft.generate, model, run.tokenizer, max_new_tokens=64, cache=AnswerCache())
+    def turn(model: PreTrainedModel, calls: list[list[str]], drafts: bool) -> tuple[float, int]:
+        cache = AnswerCache() if drafts else None
+        answers = partial(ft.generate, model, run.tokenizer, max_new_tokens=64, cache=cache)
         answers(first)
         return clocked(lambda: sum(len(each.tokens) for call in calls for each in answers(call)))
 
-    jobs = {
-        "At once": [prompts[: options.batch]],
-        "One by one": [[each] for each in prompts[: options.singles]],
-    }
-    for title, calls in jobs.items():
-        sides = {name: partial(turn, model, calls) for name, model in models.items()}
+    singles = [[each] for each in prompts[: options.singles]]
+    jobs = [("At once", [prompts[: options.batch]], True), ("One by one", singles, True)]
+    for title, calls, drafts in [*jobs, ("Token by token", singles, False)]:
+        sides = {name: partial(turn, model, calls, drafts) for name, model in models.items()}
         take_turns(title, sides, options.turns, lambda tokens, _: f"{tokens:,} tokens")
 
 
