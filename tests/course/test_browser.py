@@ -85,6 +85,12 @@ def test_on_a_phone_every_cell_is_in_view_and_every_figure_readable(visit):
     assert len(pages) > 20 and {page: found for page, found in misfits.items() if found} == {}
 
 
+def test_on_a_laptop_no_table_hides_a_column(visit):
+    cut = "() => [...document.querySelectorAll('main table')].filter(t => t.scrollWidth > t.clientWidth + 1).length"
+    pages = [path.relative_to(SITE).as_posix() for path in SITE.glob("[lg]*/*.html")]
+    assert [page for page in pages if visit(page, {"width": 1280, "height": 800}).evaluate(cut)] == []
+
+
 def test_the_sidebar_opens_from_the_keyboard(visit):
     sidebar = visit("index.html").locator("#quarto-sidebar")
     sidebar.get_by_role("button", name="Electives").press("Enter")
