@@ -350,9 +350,7 @@ class Settings(_Profile):
 
     validation: float = setting(0.1, "share (below 1) or number of validation rows; 0 for none", at_least=0)
     validate_steps: int | None = setting(None, "steps between validations; by default 10 a run", at_least=1)
-    keep_best: bool = setting(
-        True, "if rows are repeated, end with the weights of the lowest validation loss"
-    )
+    keep_best: bool = setting(True, "past one epoch, end with the weights of the lowest validation loss")
     patience: int | None = setting(None, "early stopping: most validations without a new best", at_least=1)
 
     metrics: Sequence[str | Metric] | None = setting(

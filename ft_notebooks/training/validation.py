@@ -66,7 +66,7 @@ def _interval(steps: int, examples: int, batch_size: int) -> int:
 def schedule_validation(
     config: TrainingArguments, settings: Settings, steps: int, examples: int, epochs: float, least: int = 0
 ) -> None:
-    """Have a run of `steps` measure its validation `examples`, `least` steps apart or more, and perhaps keep the best."""
+    """Have a run of `steps` measure its validation `examples`, `least` steps apart or more, and keep the best."""
     if config.eval_strategy == "no":  # or `trainer_args` have set a schedule
         config.eval_strategy = IntervalStrategy.STEPS
         config.eval_steps = settings.validate_steps or max(
