@@ -150,9 +150,7 @@ class Check:
     tokens_per_second: float | None = None
     path: str | None = None
     seconds: float | None = None
-    reserved_gb: float | None = (
-        None  # PyTorch's own part of the peak on CUDA, which other programs leave alone
-    )
+    reserved_gb: float | None = None  # PyTorch's own part of the peak, on CUDA
 
 
 def _problem(run: ft.Run, held_out: list[dict[str, str]]) -> str | None:

@@ -57,7 +57,7 @@ def test_every_profile_fits_its_card_with_no_download(recipe, profile):
     made = profile_plan(recipe, profile)
     assert "bundled" in str(made)
     if profile != "quick":
-        assert made.fits and made.device == "cuda" and "estimates" in str(made)
+        assert made.fits and made.device == "cuda" and "gpu-check" in str(made)
     whole = made.parameters - PUBLISHED_COUNTS[made.model]
     if recipe == "full":
         assert whole == 0 and made.trainable_parameters == made.parameters
